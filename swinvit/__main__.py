@@ -1,0 +1,3 @@
+from swinvit.cli import main
+
+main()

@@ -1,0 +1,71 @@
+"""Messages and progress, all on standard error: bars on a terminal, plain lines in a log file."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Self, TypeVar
+
+T = TypeVar("T")
+PLAIN_PROGRESS_SECONDS = 10
+
+
+def _speaks() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str, every_rank: bool = False) -> None:
+    if every_rank or _speaks():
+        sys.stderr.write(message + "\n")
+        sys.stderr.flush()
+
+
+def warn(message: str, every_rank: bool = False) -> None:
+    say(f"WARNING: {message}", every_rank)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Progress:
+    def __init__(self, title: str, total: int, done: int = 0) -> None:
+        self.title, self.total, self.done, self.done_before = title, total, done, done
+        self.began = self.last_line = time.monotonic()
+        self.bar = None
+        if sys.stderr.isatty() and _speaks():
+            from rich import progress
+            from rich.console import Console
+
+            # No refresh thread: workers are forked while the bar is up.
+            columns = [*progress.Progress.get_default_columns(), progress.MofNCompleteColumn()]
+            self.bar = progress.Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+            self.task = self.bar.add_task(title.replace("[", r"\["), total=total, completed=done)
+
+    def __enter__(self) -> Self:
+        if self.bar:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.bar:
+            self.bar.stop()
+
+    def advance(self, count: int = 1, quiet: bool = False) -> None:
+        self.done += count
+        now = time.monotonic()
+        if self.bar and now - self.last_line > 0.1:
+            self.bar.update(self.task, completed=self.done, refresh=True)
+            self.last_line = now
+        elif not quiet and now - self.last_line > PLAIN_PROGRESS_SECONDS:
+            left = (now - self.began) / max(self.done - self.done_before, 1) * (self.total - self.done)
+            say(f"{self.title}: {self.done:,} of {self.total:,}, {duration(left)} left")
+            self.last_line = now
+
+
+def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+    with Progress(title, total) as progress:
+        for item in items:
+            yield item
+            progress.advance()

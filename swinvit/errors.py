@@ -1,0 +1,22 @@
+"""The errors that are shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+USER_ERROR_STATUS = 2
+
+
+class UserError(Exception):
+    """Something that running again would not mend. The message names the file or key, and the remedy."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice closest to a misspelt word, or else lists the choices."""
+    choices = list(choices)
+    if close := get_close_matches(word, choices, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(choices[:40])}."
+
+
+class RunFailure(Exception):
+    """Another rank, or its machine, failed. Running again may well succeed."""

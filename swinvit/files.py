@@ -1,0 +1,130 @@
+"""Files that appear whole or not at all, and the plain formats that stages exchange."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from swinvit.errors import UserError
+
+MAX_LIST_BYTES = 4 << 30
+
+
+def shipped(folder: str) -> Path:
+    """configs, launch, pipelines or slurm: inside an installed wheel, or at the top of a checkout."""
+    package = Path(__file__).parent
+    return (package / "shipped" if (package / "shipped").is_dir() else package.parent) / folder
+
+
+def cache_home() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("SWINVIT_CACHE") or base / "swinvit")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden name to write a file or folder at, and renames it to `path` if all went well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        if partial.is_dir():
+            remove(path)
+        os.replace(partial, path)
+    finally:
+        remove(partial)
+
+
+def remove_partials(folder: Path) -> None:
+    """Deletes what killed writers left. Only for a folder that nobody else is writing to."""
+    for partial in folder.glob(".*.partial"):
+        remove(partial)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def read_json(path: Path, version: int | None = None) -> Any:
+    """With `version`, the file must be an object that some swinvit up to that format version wrote."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} as JSON: {error}. Restore the file or write it again.") from None
+    if version is not None:
+        found = value.get("version") if isinstance(value, dict) else None
+        if not isinstance(found, int):
+            raise UserError(f"{path} has no format version, so swinvit did not write it. Check the path.")
+        if found > version:
+            raise NewerFormat(f"{path} has format version {found}; this swinvit reads up to {version}. Upgrade it.")
+    return value
+
+
+class NewerFormat(UserError):
+    """Not damage: the file must be left as it is."""
+
+
+def append_record(path: Path, record: dict[str, Any]) -> None:
+    with path.open("a+b") as file:
+        torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
+        file.write((b"\n" if torn else b"") + json.dumps(record).encode() + b"\n")
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The objects of a JSON-lines log, less any line that a kill cut short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+def read_text(path: Path, max_bytes: int = MAX_LIST_BYTES) -> str:
+    """A file that a person wrote."""
+    try:
+        if path.stat().st_size > max_bytes:
+            raise UserError(f"{path} is larger than the limit of {max_bytes >> 20} MB. Is it the right file?")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The numbered lines that hold anything, without the space around them."""
+    return [(n, text) for n, line in enumerate(read_text(path).split("\n"), 1) if (text := line.strip())]
+
+
+def digest(*parts: Any) -> str:
+    """A short hash of JSON values and buffers, for telling whether an input has changed."""
+    state = xxhash.xxh3_64()
+    for part in parts:
+        state.update(part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode())
+    return state.hexdigest()

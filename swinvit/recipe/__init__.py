@@ -1,0 +1,1 @@
+"""What to train: the typed schema, and loading it from YAML and overrides."""

@@ -1,0 +1,80 @@
+"""YAML as people write it, read strictly: no repeated keys, and bounded size and depth."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from swinvit.errors import UserError, nearest
+from swinvit.files import read_text, shipped
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 16
+MAX_VALUES = 100_000
+
+
+class _Loader(yaml.SafeLoader):
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise yaml.YAMLError(f"line {self.line + 1} nests deeper than the limit of {MAX_DEPTH} levels")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}; keep one")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _integer(loader: _Loader, node: Any) -> int | str:
+    """YAML 1.1 would read the folder 010 as eight, and the time limit 4:00:00 as 14,400."""
+    return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9][\d_]*)", node.value) else node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+# YAML 1.1 would read 1e-3 as text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    try:
+        root = yaml.compose(text, _Loader)
+        # Counted before construction, since a few aliases can stand for any number of values.
+        pending, count = [root], 0
+        while pending:
+            node, count = pending.pop(), count + 1
+            if count + len(pending) > MAX_VALUES:
+                raise yaml.YAMLError(f"it holds more than the limit of {MAX_VALUES:,} values")
+            if isinstance(node, yaml.SequenceNode):
+                pending += node.value
+            elif isinstance(node, yaml.MappingNode):
+                pending += [value for _, value in node.value]
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{source} is not valid YAML: {error}".replace('in "<unicode string>", ', "")) from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    document = parse_yaml(read_text(path, MAX_BYTES), str(path))
+    if not isinstance(document, dict):
+        raise UserError(f"{path} must hold `key: value` lines.")
+    return document
+
+
+def find_document(name: str | Path, folder: str, beside: Path = Path()) -> Path:
+    """A YAML file by its path, or by its name among those shipped in `folder`."""
+    given = beside / Path(name).expanduser()
+    for path in (given, Path(f"{given}.yaml"), shipped(folder) / f"{name}.yaml", shipped(folder) / name):
+        if path.is_file():
+            return path
+    names = sorted(path.stem for path in shipped(folder).glob("*.yaml"))
+    raise UserError(f"{name} is neither a file nor one of the shipped {folder}. {nearest(str(name), names)}")

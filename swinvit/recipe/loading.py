@@ -1,0 +1,117 @@
+"""From a recipe's name and `key=value` overrides to a validated Recipe."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from swinvit.errors import UserError, nearest
+from swinvit.recipe.documents import MAX_DEPTH, find_document, parse_yaml, read_mapping
+from swinvit.recipe.schema import Address, Recipe
+
+FIELDS = {
+    f"{section}.{key}": field
+    for section, outer in Recipe.model_fields.items()
+    for key, field in type(outer.default).model_fields.items()
+}
+_EITHER = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+_MAPPINGS = ("transfer.tasks.", "transfer.options.")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{name}.")
+        elif value is not None or prefix or name not in Recipe.model_fields:
+            yield f"{prefix}{name}", value
+
+
+def _layer(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
+    for key, value in layer.items():
+        if key not in FIELDS and not key.startswith(_MAPPINGS):
+            same_name = [known for known in FIELDS if known.endswith("." + key.rpartition(".")[2])]
+            raise UserError(f"{source}: there is no key {key}. {nearest(key, same_name or FIELDS)}")
+        if key in _EITHER and value is not None and _EITHER[key] not in layer:
+            settings.pop(_EITHER[key], None)
+        settings[key] = value
+
+
+def _inherited(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    chain = (*children, path.resolve())
+    if chain[-1] in children or len(chain) > MAX_DEPTH:
+        names = " -> ".join(file.name for file in chain)
+        raise UserError(f"Recipes inherit in a loop or over more than {MAX_DEPTH} files: {names}. Remove an `inherit`.")
+    document = read_mapping(path)
+    parent = document.pop("inherit", None)
+    settings = {} if parent is None else _inherited(find_document(str(parent), "configs", path.parent), chain)
+    own = list(flatten(document))
+    if repeated := [key for key, count in Counter(key for key, _ in own).items() if count > 1]:
+        raise UserError(f"{path} sets {repeated[0]} twice; keep one.")
+    _layer(settings, dict(own), str(path))
+    return settings
+
+
+def _is_text(key: str) -> bool:
+    return key.startswith("transfer.tasks.") or (
+        key in FIELDS and FIELDS[key].annotation in (str, str | None, Address | None)
+    )
+
+
+def _parse_override(override: str) -> dict[str, Any]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals:
+        raise UserError(f"{override!r} is not an override. Write key=value, such as optim.lr=1e-3.")
+    # A path or address stays as typed, whatever YAML would make of its braces, colons and hashes.
+    if _is_text(key) and text not in ("", "null") and not text.startswith("["):
+        return {key: text}
+    return dict(flatten({key: parse_yaml(text, f"The value of {key}")}))
+
+
+def validate(settings: Mapping[str, Any], source: str) -> Recipe:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *parents, name = key.split(".", 2)
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        raise UserError(f"{source}: {explain(error)}") from None
+
+
+def explain(error: ValidationError, depth: int = 2) -> str:
+    """pydantic's complaints as one line a key."""
+    complaints: dict[str, list[str]] = {}
+    for fault in error.errors():
+        key = ".".join(map(str, fault["loc"][:depth]))
+        where = f"{key} cannot be {fault['input']!r}: " if len(fault["loc"]) >= depth else ""
+        if fault["type"] in ("extra_forbidden", "missing"):
+            where = f"{'.'.join(map(str, fault['loc']))}: "
+        complaints.setdefault(where, []).append(fault["msg"].removeprefix("Value error, "))
+    return "\n".join(f"{where}{', or '.join(messages)}." for where, messages in complaints.items())
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
+    """`recipe` is a path or the name of a shipped recipe; each override is a `key=value` string."""
+    path = find_document(recipe, "configs")
+    settings = _inherited(path)
+    for override in overrides:
+        _layer(settings, _parse_override(override), "Override")
+    if settings.get("run.dir") is None:
+        settings["run.dir"] = f"runs/{path.stem}"
+    return validate(settings, f"Recipe {recipe}")
+
+
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as dotted keys with JSON values."""
+    return dict(flatten(recipe.model_dump(mode="json")))
+
+
+def with_settings(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    settings = settings_of(recipe)
+    _layer(settings, changes, "Override")
+    return validate(settings, "Recipe")
