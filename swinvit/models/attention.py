@@ -1,0 +1,67 @@
+"""Multi-head attention (Vaswani et al., 2017): self, cross and masked."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Keys and values that each attention layer has already computed, for decoding one token at a time.
+Cache = dict[nn.Module, tuple[Tensor, Tensor]]
+
+
+class Attention(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        *,
+        cross: bool = False,
+        qkv_bias: bool = True,
+        qk_scale: float | None = None,
+        attention_dropout: float = 0.0,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.heads, self.head_dim = heads, dim // heads
+        self.scale = qk_scale or self.head_dim**-0.5
+        self.attention_dropout = attention_dropout
+        if cross:
+            self.q = nn.Linear(dim, dim, bias=qkv_bias)
+            self.kv = nn.Linear(dim, 2 * dim, bias=qkv_bias)
+        else:
+            self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias)
+        self.proj = nn.Linear(dim, dim)
+        self.proj_drop = nn.Dropout(dropout)
+
+    def _split(self, x: Tensor) -> list[Tensor]:
+        """[B, ..., N, parts * dim] -> parts x [B, ... * heads, N, head_dim]. Fused attention wants four axes."""
+        parts = x.unflatten(-1, (-1, self.heads, self.head_dim)).unbind(-3)
+        return [part.transpose(-3, -2).flatten(1, -3) for part in parts]
+
+    def forward(
+        self,
+        x: Tensor,
+        context: Tensor | None = None,
+        mask: Tensor | None = None,
+        cache: Cache | None = None,
+        first_only: bool = False,
+    ) -> Tensor:
+        """`x` attends to `context`, or to itself. `mask` is added to the logits or, if boolean, marks the pairs allowed.
+
+        With `first_only` just the first token asks, and the result has one token.
+        """
+        past = None if cache is None else cache.get(self)
+        if context is None:
+            q, k, v = self._split(self.qkv(x))
+            if past:
+                k, v = torch.cat([past[0], k], dim=-2), torch.cat([past[1], v], dim=-2)
+        else:
+            (q,) = self._split(self.q(x))
+            k, v = past or self._split(self.kv(context))
+        if cache is not None:
+            cache[self] = k, v
+        if first_only:
+            q = q[:, :, :1]
+        dropout = self.attention_dropout if self.training else 0.0
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, scale=self.scale)
+        out = out.unflatten(1, (*x.shape[1:-2], self.heads)).transpose(-3, -2).flatten(-2)
+        return self.proj_drop(self.proj(out))

@@ -1,0 +1,25 @@
+"""What must be known of a set of weights, besides the tensors, to use them."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from swinvit.models.catalog import FAMILIES, family_of
+from swinvit.models.encoder import EncoderConfig
+from swinvit.recipe.preprocessing import Preprocessing
+
+
+@dataclass(frozen=True)
+class Card:
+    config: EncoderConfig
+    preprocessing: Preprocessing
+    classes: list[str] | None = None  # in the head's order
+    origin: dict[str, Any] = field(default_factory=dict)  # checkpoint, step, data, exclusions and compute
+
+    def to_json(self) -> dict[str, Any]:
+        return {"family": family_of(self.config), **asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Card":
+        config = FAMILIES[stored["family"]][0](**stored["config"])
+        settings: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored["preprocessing"].items()}
+        return cls(config, Preprocessing(**settings), stored["classes"], stored["origin"])

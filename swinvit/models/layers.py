@@ -1,0 +1,97 @@
+"""The parts that ViT, Swin and the text decoder share. Attribute names are timm's."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Mlp(nn.Module):
+    def __init__(self, dim: int, ratio: float, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(dim, int(dim * ratio))
+        self.fc2 = nn.Linear(int(dim * ratio), dim)
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.drop(self.fc2(self.drop(F.gelu(self.fc1(x)))))
+
+
+class LayerScale(nn.Module):
+    def __init__(self, dim: int, value: float) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((dim,), value))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.gamma
+
+
+def residual(x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
+    """x + branch, where `scale` is each sample's drop-path factor."""
+    return x + branch if scale is None else torch.addcmul(x, branch, scale.view(-1, *[1] * (x.ndim - 1)))
+
+
+class Block(nn.Module):
+    """A pre-norm Transformer block around any attention."""
+
+    def __init__(
+        self, dim: int, attn: nn.Module, mlp_ratio: float, dropout: float, eps: float, layer_scale: float | None = None
+    ) -> None:
+        super().__init__()
+        self.norm1, self.attn = nn.LayerNorm(dim, eps), attn
+        self.norm2, self.mlp = nn.LayerNorm(dim, eps), Mlp(dim, mlp_ratio, dropout)
+        self.ls1, self.ls2 = (LayerScale(dim, layer_scale) if layer_scale else nn.Identity() for _ in range(2))
+
+    def forward(self, x: Tensor, paths: Tensor | None = None, **attention: Any) -> Tensor:
+        """`paths` [2, B] holds the drop-path factors of the two branches."""
+        first, second = (None, None) if paths is None else paths
+        attended = self.ls1(self.attn(self.norm1(x), **attention))
+        x = residual(x[:, :1] if attention.get("first_only") else x, attended, first)
+        return residual(x, self.ls2(self.mlp(self.norm2(x))), second)
+
+
+class PatchProjection(nn.Conv2d):
+    """A convolution whose stride is its kernel, run as the matrix product that it is. Returns [B, H, W, dim]."""
+
+    def __init__(self, patch: int, dim: int) -> None:
+        super().__init__(3, dim, patch, stride=patch)
+
+    def forward(self, images: Tensor) -> Tensor:
+        patch = self.kernel_size[0]
+        if images.shape[2] % patch or images.shape[3] % patch:
+            images = F.pad(images, (0, -images.shape[3] % patch, 0, -images.shape[2] % patch))
+        cut = images.unflatten(3, (-1, patch)).unflatten(2, (-1, patch))  # [B, 3, H, patch, W, patch]
+        return F.linear(cut.permute(0, 2, 4, 1, 3, 5).flatten(3), self.weight.flatten(1), self.bias)
+
+
+class Head(nn.Linear):
+    """The classifier. Tensor cores slow down on a width such as 21,843, so the product is padded on a GPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.padded(x) if x.is_cuda and self.out_features % 8 else super().forward(x)
+
+    def padded(self, x: Tensor) -> Tensor:
+        extra = -self.out_features % 64
+        weight, bias = F.pad(self.weight, (0, 0, 0, extra)), F.pad(self.bias, (0, extra))
+        return F.linear(x, weight, bias)[..., : self.out_features]
+
+
+def sinusoids(positions: Tensor, dim: int) -> Tensor:
+    """[N] -> [N, dim]: sines, then cosines, of wavelengths from 2 pi to 10,000 times that."""
+    frequencies = 10_000 ** -(torch.arange(dim // 2, device=positions.device) / (dim // 2))
+    angles = positions[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+def init_dense_layers(model: nn.Module, scheme: str) -> None:
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Linear):
+            if scheme == "xavier":
+                # A fused projection stands for two or three square matrices.
+                for matrix in layer.weight.data.split(layer.in_features if name.endswith("kv") else layer.out_features):
+                    nn.init.xavier_uniform_(matrix)
+            else:
+                nn.init.normal_(layer.weight, std=0.02)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)

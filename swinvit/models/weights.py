@@ -1,0 +1,96 @@
+"""Opening weights: a run folder, a checkpoint, an export, or `hf:<repo>`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from swinvit import checkpoints
+from swinvit.errors import UserError
+from swinvit.files import read_json
+from swinvit.models import timm_format, transformers_format
+from swinvit.models.baseline import BaselineConfig
+from swinvit.models.card import Card
+from swinvit.models.catalog import build
+from swinvit.models.encoder import Encoder
+
+State = dict[str, Tensor]
+ORIGIN_FILE = "swinvit.json"
+
+
+def download(repo: str, patterns: list[str]) -> Path:
+    """The repository's folder in the hub's cache, which is used as it is where it already has the files."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        cached = Path(snapshot_download(repo, allow_patterns=patterns, local_files_only=True))
+        if (cached / patterns[0]).exists():
+            return cached
+    except (OSError, ValueError):
+        pass
+    try:
+        return Path(snapshot_download(repo, allow_patterns=patterns))
+    except Exception as error:  # the hub's client raises its own, its HTTP library's and the OS's
+        reason = str(error).splitlines()[0]
+        raise UserError(
+            f"Cannot get hf:{repo}: {reason} Check the name or, without internet, run `swinvit stage` on a login node."
+        ) from None
+
+
+def _read_published(folder: Path) -> tuple[Card, State]:
+    if not (folder / "model.safetensors").exists():
+        raise UserError(f"{folder} has no model.safetensors, and pickled weights are never opened. Convert them first.")
+    stored = read_json(folder / "config.json")
+    try:
+        state = load_file(folder / "model.safetensors")
+        if "architecture" in stored:
+            card, state = timm_format.read(stored, state)
+        else:
+            card, state = transformers_format.read(stored, read_json(folder / "preprocessor_config.json"), state)
+    except (KeyError, SafetensorError) as error:
+        raise UserError(f"{folder} is not a whole timm or transformers model ({error!r}). Fetch it again.") from None
+    if (folder / ORIGIN_FILE).exists():
+        card = replace(card, origin=read_json(folder / ORIGIN_FILE, 1)["origin"])
+    return card, state
+
+
+def read_weights(weights: str | Path, ema: bool = False) -> tuple[Card, State]:
+    text = str(weights)
+    folder = Path(text).expanduser()
+    if text.startswith("hf:"):
+        folder = download(text.removeprefix("hf:"), ["model.safetensors", "*.json"])
+    elif not folder.is_dir():
+        raise UserError(f"{text} is not a folder. Weights are a run folder, a checkpoint, an export, or hf:<repo>.")
+    file = "ema.safetensors" if ema else "model.safetensors"
+    if (folder / "config.json").exists():
+        (card, state), source = _read_published(folder), text
+    else:
+        folder = checkpoints.find_checkpoint(folder, only=file)
+        card, source = Card.from_json(checkpoints.read_manifest(folder)["card"]), str(folder.absolute())
+        stored = load_file(folder / file) if (folder / file).exists() else {}
+        state = {name: tensor for name, tensor in stored.items() if not name.startswith("objective.")}
+    if not (folder / file).exists():
+        raise UserError(f"{text} has no moving average of the weights. Leave out --ema, or train with train.ema.")
+    found = {"weights": source, "checksum": checkpoints.checksum(folder / file)}
+    return replace(card, origin=card.origin | found), state
+
+
+def assemble(card: Card, state: State) -> Encoder:
+    """The model that a card describes, holding exactly these tensors."""
+    # Ours have no buffers, so they need not be initialised first.
+    with torch.device("cpu" if isinstance(card.config, BaselineConfig) else "meta"):
+        model = build(card.config)
+    try:
+        model.load_state_dict({k: t.float() if t.is_floating_point() else t for k, t in state.items()}, assign=True)
+    except RuntimeError as error:
+        raise UserError(f"The weights {card.origin.get('weights', '')} do not fit their own config. {error}") from None
+    model.card = card
+    return model.eval()
+
+
+def load_model(weights: str | Path, ema: bool = False) -> Encoder:
+    """A model in evaluation mode, with its classes and preprocessing in `.card`."""
+    return assemble(*read_weights(weights, ema))
