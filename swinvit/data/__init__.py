@@ -1,0 +1,1 @@
+"""From tar files to batches on the device."""

@@ -1,0 +1,97 @@
+"""What a user may write for a set of shards, and how to show it without its credentials."""
+
+import glob
+import os
+import re
+from itertools import islice
+from pathlib import Path
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from swinvit.errors import UserError
+from swinvit.recipe.schema import Address
+
+MAX_SHARDS = 1_000_000
+REDACTED = "<redacted>"
+SCHEMES = ("http", "https", "s3", "gs", "hf")
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+
+
+def is_pipe(address: str) -> bool:
+    return address.startswith("pipe:")
+
+
+def is_remote(address: str) -> bool:
+    return is_pipe(address) or bool(re.match(r"\w+://", address))
+
+
+def shard_name(address: str) -> str:
+    if not is_remote(address):
+        return os.path.basename(address)
+    names = re.findall(r"[^\s/'\"=?@]+\.(?:tar\.gz|tar|tgz)\b", address if is_pipe(address) else address.split("?")[0])
+    return names[-1] if names else "shard"
+
+
+def redact(address: str) -> str:
+    """An address fit for logs and run folders. A command can hide a secret anywhere, so only its shard is shown."""
+    if "pipe:" in address:
+        return f"pipe:{REDACTED} {shard_name(address[address.index('pipe:') :])}"
+    address = re.sub(r"(?<=://)[^/\s]*@", f"{REDACTED}@", address)
+    return re.sub(r"(://[^?\s]*\?)\S*", rf"\1{REDACTED}", address)
+
+
+def describe(address: Address) -> str:
+    return redact(address) if isinstance(address, str) else "::".join(map(redact, address))
+
+
+def _from_environment(match: re.Match[str]) -> str:
+    if (value := os.environ.get(f"WDS_{match[1]}")) is None:
+        raise UserError(f"An address uses {match[0]}, but WDS_{match[1]} is not set. Export it.")
+    return value
+
+
+def _expand_one(pattern: str) -> list[str]:
+    pattern = re.sub(r"\$\{(\w+)\}", _from_environment, pattern.strip().removeprefix("file://"))
+    if REDACTED in pattern:
+        raise UserError(f"{pattern} was stored without its credentials. Give the whole address again.")
+    if is_remote(pattern) and not is_pipe(pattern) and pattern.partition("://")[0] not in SCHEMES:
+        raise UserError(f"{redact(pattern)}: the schemes are {', '.join(SCHEMES)}. Use pipe:<command> for any other.")
+    pattern = os.path.expanduser(re.sub(r"\|\d+$", "", pattern))  # timm appends a sample count
+    if os.path.exists(pattern):
+        return [os.path.abspath(pattern)]
+    try:
+        # Counted first, since braceexpand lists a range before it yields any of it.
+        too_long = any(abs(int(b) - int(a)) >= MAX_SHARDS for a, b in re.findall(r"\{(\d+)\.\.(\d+)", pattern))
+        names = [] if too_long else list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
+    except UnbalancedBracesError:
+        raise UserError(f"{redact(pattern)} has unbalanced braces. Write ranges as {{0000..4095}}.") from None
+    if too_long or len(names) > MAX_SHARDS:
+        raise UserError(f"{redact(pattern)} names more than the limit of {MAX_SHARDS:,} shards. Check the range.")
+    found = []
+    for name in names:
+        if is_remote(name):
+            found.append(name)
+        elif matches := [name] if os.path.exists(name) else sorted(glob.glob(name)):
+            found += map(os.path.abspath, matches)
+        else:
+            raise UserError(f"{name} does not exist. Check the path, or restore the missing shard.")
+    return found
+
+
+def expand(address: Address) -> list[str]:
+    """Splits on `::`, then fills in `${X}` from WDS_X, brace ranges and globs. Local paths become absolute."""
+    patterns = [address] if isinstance(address, str) else address
+    found = [name for pattern in patterns for part in pattern.split("::") if part.strip() for name in _expand_one(part)]
+    if not found:
+        raise UserError("The address of the data is empty. Give a folder or a shard pattern.")
+    seen = set()
+    for name in found:
+        if name in seen:
+            raise UserError(f"{redact(name)} is named twice, so its samples would count twice. Name it once.")
+        seen.add(name)
+    return found
+
+
+def shards_in(folder: Path) -> list[str]:
+    names = (name for name in os.listdir(folder) if name.lower().endswith(SHARD_SUFFIXES) and name[0] != ".")
+    return [str(folder / name) for name in sorted(names)]

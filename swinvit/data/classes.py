@@ -1,0 +1,118 @@
+"""Class lists: reading them, ordering them, and matching one to another by name."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from swinvit.data.dataset import Dataset
+from swinvit.errors import UserError
+from swinvit.files import read_lines
+
+CLASS_FILES = ("classes.txt", "classnames.txt")
+_SYNSET = re.compile(r"n\d{8}")
+RELEASES = {
+    21841: "ImageNet-21K fall11",
+    21843: "ImageNet-21K fall11, Google's list",
+    21842: "ImageNet-21K fall11, Microsoft's list",
+    19167: "ImageNet-21K winter21",
+    11221: "ImageNet-21K-P fall11",
+    10450: "ImageNet-21K-P winter21",
+    11821: "timm's ImageNet-12k",
+    1000: "ImageNet-1K",
+}
+
+
+def sort_classes(names: Iterable[str]) -> list[str]:
+    """Alphabetical, except that folders named 0 to 11 keep their numbers."""
+    names = set(names)
+    return sorted(names, key=lambda name: (int(name), name)) if all(map(str.isdecimal, names)) else sorted(names)
+
+
+def read_classes(path: Path, unique: bool = True) -> list[str]:
+    """One name a line. In `n01440764 tench, Tinca tinca` the synset is the name."""
+    lines = [line for _, line in read_lines(path)]
+    names = [match[0].lower() if (match := re.match(r"[nN]\d{8}\b", line)) else line for line in lines]
+    if not names:
+        raise UserError(f"{path} lists no class. Write one name a line.")
+    if len(synsets := [name for name in names if _SYNSET.fullmatch(name)]) == len(names) - 1 > 1:
+        stray = next(name for name in names if name not in set(synsets))
+        raise UserError(f"{path}: {stray!r} is the one line that is not a synset. If it is a heading, remove it.")
+    if unique and (repeated := [name for name, count in Counter(names).items() if count > 1]):
+        raise UserError(f"{path} lists {repeated[0]!r} twice. Give each class a name of its own.")
+    return names
+
+
+def are_synsets(names: list[str]) -> bool:
+    return all(_SYNSET.fullmatch(name) for name in names)
+
+
+def release_of(dataset: Dataset) -> str | None:
+    """Told by the number of classes, which differs between all releases."""
+    return RELEASES.get(len(dataset.class_names)) if are_synsets(dataset.classes or []) else None
+
+
+def imagenet_synsets(count: int) -> list[str] | None:
+    """The classes of a published ImageNet head, which its config leaves out. The lists come with timm."""
+    lists = {1000: "imagenet", 21841: "imagenet22k", 21843: "imagenet21k_goog", 11821: "imagenet12k"}
+    spec = find_spec("timm")
+    if count not in lists or spec is None or spec.origin is None:
+        return None
+    return read_classes(Path(spec.origin).parent / "data/_info" / f"{lists[count]}_synsets.txt")
+
+
+def require_labels(dataset: Dataset) -> None:
+    if dataset.unlabelled:
+        row = int(np.argmax(dataset.samples["label"] < -1))
+        raise UserError(
+            f"{dataset.unlabelled:,} of the {len(dataset):,} samples in {dataset.name} have no label, such as "
+            f"{dataset.where(row)}. Give each a .cls member, name a .json field with data.label_field, or put each "
+            "class in a folder of its own and give the folder of one split."
+        )
+
+
+def check_range(dataset: Dataset, count: int, owner: str) -> None:
+    if len(dataset.class_counts) > count:
+        beyond = np.flatnonzero(dataset.samples["label"] >= count)
+        row = int(beyond[0] if len(beyond) else dataset.extra_labels[dataset.extra_labels[:, 1] >= count][0, 0])
+        raise UserError(
+            f"{dataset.where(row)} has the label {dataset.labels(np.array([row])).max()}, but {owner} has only "
+            f"{count} classes, numbered from 0. Use the class list that the data was written with."
+        )
+
+
+def label_map(dataset: Dataset, classes: list[str], owner: str) -> np.ndarray:
+    """For each label of `dataset`, the number that its class has in `classes`."""
+    require_labels(dataset)
+    if dataset.classes is None:
+        check_range(dataset, len(classes), owner)
+        return np.arange(len(classes))
+    if dataset.classes == classes:
+        return np.arange(len(classes))
+    number = {name: label for label, name in enumerate(classes)}
+    used = {*np.flatnonzero(dataset.class_counts), *dataset.extra_labels[:, 1]}
+    if unknown := [name for label, name in enumerate(dataset.classes) if name not in number and label in used]:
+        raise UserError(
+            f"{len(unknown)} classes of {dataset.name}, such as {unknown[0]!r}, are not among the {len(classes)} of "
+            f"{owner}, which begin {classes[0]!r}. Use the same names, or give the names of its classes in order with "
+            "data.classes or --classes."
+        )
+    return np.array([number.get(name, -1) for name in dataset.classes])
+
+
+def training_classes(dataset: Dataset, listed: str | None) -> list[str]:
+    require_labels(dataset)
+    if listed is None:
+        return dataset.class_names
+    classes = read_classes(Path(listed).expanduser())
+    if dataset.classes is not None and dataset.classes != classes:
+        at = next((i for i, (a, b) in enumerate(zip(classes, dataset.classes)) if a != b), None)
+        difference = f"it has {len(classes)} classes and the data {len(dataset.classes)}"
+        if at is not None:
+            difference = f"its class {at} is {classes[at]!r} and the data's {dataset.classes[at]!r}"
+        raise UserError(f"{listed} is not the class list of {dataset.name}: {difference}. Unset data.classes.")
+    check_range(dataset, len(classes), listed)
+    return classes

@@ -1,0 +1,59 @@
+"""The host's share of preprocessing: choose a box, decode it, and resize it as uint8."""
+
+import math
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from swinvit.data.decode import Box, decode, decode_box
+from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.recipe.schema import Augment
+
+ATTEMPTS = 10
+CROP_DRAWS = 2 + 2 * ATTEMPTS
+MAX_ASPECT = 4 / 3
+
+
+def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bicubic") -> Tensor:
+    """[H, W, 3] uint8, antialiased as Pillow does it."""
+    batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
+    return F.interpolate(batch, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0)
+
+
+def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:
+    if augment.crop != "area":
+        side = math.sqrt(augment.crop_area) if augment.crop == "shift" else 1
+        return max(1, round(height * side)), max(1, round(width * side))
+    # Inception's crop, with the distribution of torchvision's RandomResizedCrop.
+    for attempt in range(2, CROP_DRAWS, 2):
+        area = height * width * (augment.crop_area + (1 - augment.crop_area) * draws[attempt])
+        aspect = MAX_ASPECT ** (2 * draws[attempt + 1] - 1)
+        tall, wide = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        if 0 < tall <= height and 0 < wide <= width:
+            return tall, wide
+    return min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT))
+
+
+def random_box(augment: Augment, draws: list[float], height: int, width: int) -> Box:
+    tall, wide = _extent(augment, draws, height, width)
+    return int(draws[0] * (height - tall + 1)), int(draws[1] * (width - wide + 1)), tall, wide
+
+
+def training_crop(data: bytes, augment: Augment, draws: list[float], size: int) -> Tensor:
+    return resize(decode_box(data, partial(random_box, augment, draws), size), size, size)
+
+
+def evaluation_crop(data: bytes, inputs: Preprocessing) -> Tensor:
+    """Decoded at full size, with torchvision's rounding, so that scores equal those published."""
+    pixels, size, short = decode(data), inputs.size, int(inputs.size / inputs.crop + 1e-6)
+    height, width = pixels.shape[:2]
+    if max(height, width) > 64 * min(height, width) and not inputs.squash:  # most of it would be resized for nothing
+        keep = 8 * min(height, width)
+        pixels = pixels[max(0, (height - keep) // 2) :, max(0, (width - keep) // 2) :][:keep, :keep]
+        height, width = pixels.shape[:2]
+    height, width = (short if inputs.squash else int(short * side / min(height, width)) for side in (height, width))
+    top, left = round((height - size) / 2), round((width - size) / 2)
+    return resize(pixels, height, width, inputs.interpolation)[top : top + size, left : left + size]

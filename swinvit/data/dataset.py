@@ -1,0 +1,114 @@
+"""A data set as the rest of swinvit sees it: numbered rows, each with a place, a key and labels."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+SAMPLE = np.dtype([("offset", "<u8"), ("key_hash", "<u8"), ("size", "<u4"), ("label", "<i4")])
+SKIPPED = -1  # the data says to leave this sample out
+UNLABELLED = -2
+IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "png", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "avif")
+MAX_IMAGE_BYTES = 1 << 28
+MAX_CLASSES = 10_000_000
+
+
+def key_hash(key: str) -> int:
+    return xxhash.xxh3_64_intdigest(os.fsencode(key))
+
+
+def blocks(size: int, block: int = 1 << 21) -> Iterator[slice]:
+    """For passing over a memory-mapped column in bounded memory."""
+    return (slice(start, min(start + block, size)) for start in range(0, size, block))
+
+
+@dataclass(frozen=True)
+class Strings:
+    """Many strings in two arrays, which can be memory-mapped."""
+
+    text: np.ndarray
+    ends: np.ndarray
+
+    @classmethod
+    def of(cls, strings: Sequence[str]) -> "Strings":
+        encoded = [os.fsencode(string) for string in strings]
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([len(e) for e in encoded], dtype=np.int64))
+
+    def __getitem__(self, row: int) -> str:
+        return os.fsdecode(self.text[self.ends[row - 1] if row else 0 : self.ends[row]].tobytes())
+
+    def __iter__(self) -> Iterator[str]:
+        start = 0
+        for block in blocks(len(self.ends), 1 << 16):
+            ends = (self.ends[block] - start).tolist()
+            text = self.text[start : start + ends[-1]].tobytes()
+            yield from (os.fsdecode(text[a:b]) for a, b in zip([0, *ends], ends))
+            start += ends[-1]
+
+
+@dataclass(frozen=True)
+class Shard:
+    address: str  # an absolute path, or a remote address with any credentials it needs
+    name: str
+    size: int = 0  # of the file
+    mtime_ns: int = 0
+    samples: int = 0
+    digest: str = ""  # of what the scan found in it
+    span: tuple[int, int] | None = None  # where a tar lies inside an outer one
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str  # safe to show
+    fingerprint: str  # the same wherever the data is moved
+    samples: np.ndarray
+    keys: Strings
+    class_counts: np.ndarray  # by first label
+    classes: list[str] | None = None  # None where labels are bare numbers
+    shards: list[Shard] = field(default_factory=list)
+    files: Strings | None = None  # in place of shards, where each image is a file of its own
+    extra_labels: np.ndarray = field(default_factory=lambda: np.empty((0, 2), np.int64))  # (row, label), sorted
+    captions: Strings | None = None
+    skipped: int = 0
+    unlabelled: int = 0
+    image_bytes: int = 0
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The first row of each shard or loose file, and then the number of rows."""
+        if self.files is not None:
+            return np.arange(len(self) + 1)
+        return np.cumsum([0, *(shard.samples for shard in self.shards)])
+
+    @cached_property
+    def _rows_with_extra_labels(self) -> np.ndarray:
+        return np.ascontiguousarray(self.extra_labels[:, 0])
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.classes or [str(label) for label in range(len(self.class_counts))]
+
+    def shard_of(self, rows: np.ndarray | int) -> np.ndarray:
+        return np.searchsorted(self.starts, rows, side="right") - 1
+
+    def labels(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, most labels that any of them has], padded with -1."""
+        first = np.searchsorted(self._rows_with_extra_labels, rows)
+        counts = np.searchsorted(self._rows_with_extra_labels, rows, side="right") - first
+        labels = np.full((len(rows), 1 + counts.max(initial=0)), -1, np.int64)
+        labels[:, 0] = self.samples["label"][rows]
+        for extra in range(labels.shape[1] - 1):
+            labels[counts > extra, 1 + extra] = self.extra_labels[first[counts > extra] + extra, 1]
+        return labels
+
+    def where(self, row: int) -> str:
+        """A sample as a message should name it."""
+        if self.files is not None:
+            return self.files[row]
+        return f"{self.keys[row]} in {self.shards[self.shard_of(row)].name} at offset {self.samples['offset'][row]}"

@@ -1,0 +1,156 @@
+"""Writing any data set as globally shuffled, indexed shards."""
+
+import gzip
+import shutil
+import zlib
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from swinvit.console import say
+from swinvit.data.addresses import is_remote, redact, shard_name
+from swinvit.data.cache import download
+from swinvit.data.classes import check_range, read_classes
+from swinvit.data.corpus import HOLDOUT
+from swinvit.data.dataset import Dataset, Shard
+from swinvit.data.index import MANIFEST, merge_parts, write_part
+from swinvit.data.indexing import build_index, classes_beside
+from swinvit.data.pack_plan import PackOptions, hash_images, make_plan
+from swinvit.data.reader import Reader
+from swinvit.data.shard_writer import write_shard
+from swinvit.data.sources import PACKED_INDEX, PACKING, Source, existing_index, find_source, open_source
+from swinvit.errors import UserError
+from swinvit.files import atomic, digest, read_json, remove, remove_partials, write_json, write_text
+from swinvit.processes import ArrayTask, parallel_map
+
+RECEIPT = "pack.json"
+STAGES = ("scan", "merge", "hash", "write")
+
+
+def _is_gzipped(path: str | Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def _make_seekable(address: str, copy: Path) -> None:
+    """A global shuffle reads in random order, which neither gzip nor a download allows."""
+    if copy.exists():
+        return
+    with atomic(copy) as partial:
+        source = copy.with_name("fetched") if is_remote(address) else Path(address)
+        if is_remote(address):
+            download(address, source)
+        try:
+            with (gzip.open if _is_gzipped(source) else open)(source, "rb") as stream, partial.open("wb") as file:
+                shutil.copyfileobj(stream, file, 1 << 22)
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise UserError(f"{redact(address)}, offset {partial.stat().st_size}: {error}. Fetch it again.") from None
+    copy.with_name("fetched").unlink(missing_ok=True)
+
+
+def _open(source: Source, work: Path, task: ArrayTask | None) -> Dataset | None:
+    """The source with an index, or None for an array's task, which only does its share of the scanning."""
+    if not source.shards or (existing_index(source) and not is_remote(source.shards[0])):
+        return None if task else open_source(source)
+    local = [
+        str(work / "sources" / str(number) / shard_name(address))
+        if is_remote(address) or _is_gzipped(address)
+        else address
+        for number, address in enumerate(source.shards)
+    ]
+    if not (work / "source" / MANIFEST).exists():
+        mine = (task or ArrayTask()).share(list(zip(source.shards, local)))
+        if copies := [(address, Path(copy)) for address, copy in mine if address != copy]:
+            list(parallel_map(lambda pair: _make_seekable(*pair), copies, "Fetching and decompressing"))
+        build_index(local, work / "source", source.label_field, classes_beside(source.shards[0]), task)
+    return None if task else open_source(Source(source.name, shards=local), work / "source")
+
+
+@dataclass(frozen=True)
+class _Output:
+    shard: Path
+    part: Path
+    rows: np.ndarray
+
+
+def _outputs(folder: Path, split: str, rows: np.ndarray, per_shard: int, work: Path) -> list[_Output]:
+    pieces = np.array_split(rows, -(-len(rows) // per_shard)) if len(rows) else []
+    return [_Output(folder / f"{split}-{n:05d}.tar", work / f"{split}-{n}", piece) for n, piece in enumerate(pieces)]
+
+
+def _finish(folder: Path, split: str, outputs: list[_Output], classes: list[str] | None) -> None:
+    remove_partials(folder)
+    if classes:
+        write_text(folder / "classes.txt", "".join(f"{name}\n" for name in classes))
+    names, lengths = [output.shard.name for output in outputs], [len(output.rows) for output in outputs]
+    described = {"name": split, "filenames": names, "shard_lengths": lengths, "num_samples": sum(lengths)}
+    write_json(folder / "_info.json", {"name": folder.name, "splits": {split: described}})  # timm reads this
+    shards = [Shard(str(output.shard), output.shard.name) for output in outputs]
+    merge_parts(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, None)
+
+
+def _claim(out: Path, request: dict[str, object]) -> None:
+    """Marks `out` as this request's, unless it holds anything else."""
+    if (out / RECEIPT).exists():
+        if (found := read_json(out / RECEIPT, 1)["request"]) != request:
+            changed = ", ".join(name for name in request if found.get(name) != request[name])
+            raise UserError(f"{out} was packed with another {changed}. Choose a new folder, or delete it.")
+    elif out.exists() and (
+        out.is_file() or any(not entry.name.startswith(".") for entry in out.iterdir() if entry.name != RECEIPT)
+    ):
+        raise UserError(f"{out} is not empty. Choose a new folder.")
+    else:
+        write_json(out / RECEIPT, {"version": 1, "request": request})
+
+
+def pack(
+    address: str, out: Path, options: PackOptions, stage: str | None = None, task: ArrayTask | None = None
+) -> None:
+    """Does whatever is still to do. With a `stage`, does only the `task`'s share of that one."""
+    out, source = out.absolute(), find_source(address, label_field=options.label_field)
+    if source.files and source.files.is_dir() and out.is_relative_to(source.files):
+        raise UserError(f"{out} lies inside the source {source.files}. Choose a folder outside it.")
+    work, task = out / PACKING, task or ArrayTask()
+    _claim(out, asdict(options) | {"source": digest(source.shards or str(source.index or source.files))})
+    if (out / PACKED_INDEX).exists():
+        remove(work)
+        return say(f"{out} is already packed. To pack a source that has changed, delete it first.")
+    work.mkdir(exist_ok=True)
+    dataset = _open(source, work, task if stage == "scan" else None)
+    if dataset is None or stage == "merge":
+        return None
+    classes = dataset.classes
+    if options.classes:
+        classes = classes or read_classes(Path(options.classes))
+        check_range(dataset, len(classes), options.classes)
+    # Under the source's fingerprint, so that nothing written before the source changed is kept.
+    work = work / dataset.fingerprint
+    hashed = options.holdout or options.merge_duplicates
+    hashes = hash_images(dataset, work, task if stage == "hash" else None) if hashed else None
+    if stage == "hash":
+        return None
+
+    plan = make_plan(dataset, classes, hashes, options)
+    train = _outputs(out, "train", plan.train, plan.per_shard, work)
+    val = _outputs(out / HOLDOUT, "validation", plan.val, plan.per_shard, work)
+    reader, outputs = Reader(dataset), train + val
+
+    def write(number: int) -> None:
+        output = outputs[number]
+        write_part(output.part, *write_shard(output.shard, plan.samples(reader, output.rows, options.short_side)))
+
+    pending = [
+        n for n in task.share(range(len(outputs))) if not (outputs[n].part.exists() and outputs[n].shard.exists())
+    ]
+    list(parallel_map(write, pending, "Writing shards"))
+    if stage is None:
+        for stale in {*out.glob("*.tar"), *out.glob(f"{HOLDOUT}/*.tar")} - {output.shard for output in outputs}:
+            stale.unlink()
+        if val:
+            _finish(out / HOLDOUT, "validation", val, plan.classes)
+        _finish(out, "train", train, plan.classes)
+        remove(out / PACKING)
+        held = f", and held out {len(plan.val):,} in {out / HOLDOUT}" if val else ""
+        say(f"Packed {len(plan.train):,} images into {len(train):,} shards in {out}{held}.")
+    return None

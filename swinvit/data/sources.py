@@ -1,0 +1,142 @@
+"""Opening whatever a user calls a data set."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from swinvit.console import say
+from swinvit.data import folders
+from swinvit.data.addresses import describe, expand, is_remote, shard_name, shards_in
+from swinvit.data.classes import read_classes
+from swinvit.data.dataset import Dataset
+from swinvit.data.index import MANIFEST, read_index
+from swinvit.data.indexing import build_index, check_unchanged, default_place, places
+from swinvit.errors import UserError, nearest
+from swinvit.files import read_json
+from swinvit.processes import ArrayTask
+from swinvit.recipe.schema import Address
+
+PACKING = ".packing"  # the work folder of an unfinished `pack`
+PACKED_INDEX = "index"
+MAX_BYTES_INDEXED_IN_PASSING = 50 << 30
+
+
+@dataclass(frozen=True)
+class Source:
+    """Exactly one of `index`, `shards` and `files` is set."""
+
+    name: str
+    index: Path | None = None
+    shards: list[str] | None = None
+    files: Path | None = None
+    label_field: str | None = None
+
+
+def _timm_split(folder: Path, wanted: str) -> tuple[list[str], str | None]:
+    info = folder / "_info.json"
+    try:
+        splits = read_json(info)["splits"]
+        if wanted not in splits:
+            wanted = next((name for name in splits if name.startswith(wanted[:3]) or len(splits) == 1), wanted)
+        if wanted not in splits:
+            raise UserError(f"{info} has no split {wanted}; write {folder}#<split>. {nearest(wanted, splits)}")
+        # Joined to the folder, a name from this file can only ever be a path.
+        return expand([str(folder / name) for name in splits[wanted]["filenames"]]), splits[wanted].get("alt_label")
+    except (KeyError, TypeError):
+        raise UserError(f"{info} does not list `filenames` under `splits`. Name the shards by a pattern.") from None
+
+
+def _one_split(folder: Path) -> list[str]:
+    shards = shards_in(folder)
+    kinds = {
+        m[1] for name in map(shard_name, shards) if (m := re.search(r"(?<![a-z])(train|val|test)[a-z]*[-_.]?\d", name))
+    }
+    if len(kinds) > 1:
+        raise UserError(f"{folder} holds {' and '.join(sorted(kinds))} shards. Name one split: '{folder}/*train*.tar'.")
+    return shards
+
+
+def find_source(address: Address, split: str = "train", label_field: str | None = None) -> Source:
+    """`split` chooses among those of timm's _info.json, unless the address ends in `#<split>`."""
+    name = describe(address)
+    if isinstance(address, str) and (Path(address.rpartition("#")[0]) / "_info.json").exists() and "#" in address:
+        address, _, split = address.rpartition("#")
+    addresses = expand(address)
+    path = Path(addresses[0])
+    if len(addresses) > 1 or is_remote(addresses[0]):
+        shards = [s for a in addresses for s in (_one_split(Path(a)) or [a] if os.path.isdir(a) else [a])]
+        if folder := next(filter(os.path.isdir, shards), None):
+            raise UserError(f"{folder} holds no shards, and only shards can be joined. Pack it first.")
+        return Source(name, shards=shards, label_field=label_field)
+    if path.name == "_info.json":
+        path = path.parent
+    if path.is_file():
+        listed = path.suffix.lower() in folders.LIST_SUFFIXES
+        return Source(name, files=path) if listed else Source(name, shards=addresses, label_field=label_field)
+    for index in (path / PACKED_INDEX, path):
+        if (index / MANIFEST).exists() and (index / "samples.npy").exists() and not label_field:
+            return Source(name, index=index)
+    if (path / PACKING).exists():
+        raise UserError(f"Packing {path} has not finished. Run the same `swinvit pack` again.")
+    if (path / "_info.json").exists():
+        shards, alternative = _timm_split(path, split)
+        return Source(name, shards=shards, label_field=label_field or alternative or None)
+    if shards := _one_split(path):
+        return Source(name, shards=shards, label_field=label_field)
+    return Source(name, files=path)
+
+
+def existing_index(source: Source) -> Path | None:
+    candidates = places(source.shards, source.label_field) if source.shards else []
+    return source.index or next((place for place in candidates if (place / MANIFEST).exists()), None)
+
+
+def open_source(source: Source, index: Path | None = None, check: bool = True) -> Dataset:
+    if source.files:
+        return folders.from_list(source.files) if source.files.is_file() else folders.from_folder(source.files)
+    index = index or existing_index(source)
+    if index is None:
+        assert source.shards
+        size = sum(1 << 30 if is_remote(shard) else os.path.getsize(shard) for shard in source.shards)
+        if size > MAX_BYTES_INDEXED_IN_PASSING:
+            raise UserError(f"{source.name} has no index yet. Run: swinvit index '{source.name}'")
+        index = places(source.shards, source.label_field)[-1]
+        say(f"Indexing {source.name} into {index}")
+        build_index(source.shards, index, source.label_field)
+    dataset = read_index(index, source.name, source.shards)
+    if source.shards and [shard_name(s.address) for s in dataset.shards if not s.span] != [
+        s.name for s in dataset.shards if not s.span
+    ]:
+        raise UserError(f"{index} indexes other shards than {source.name}, or in another order. Index those.")
+    if check:
+        check_unchanged(dataset, index)
+    return dataset
+
+
+def open_dataset(
+    address: Address, split: str = "train", label_field: str | None = None, index: str | None = None, check: bool = True
+) -> Dataset:
+    return open_source(find_source(address, split, label_field), Path(index).expanduser() if index else None, check)
+
+
+def index_source(
+    address: str, out: Path | None, label_field: str | None, class_list: Path | None, task: ArrayTask | None
+) -> dict[str, object] | None:
+    """Indexes afresh, and says what was found. An array's `task` only scans its share."""
+    source, classes = find_source(address, label_field=label_field), class_list and read_classes(class_list)
+    if source.files:
+        raise UserError(f"{source.name} holds no shards. Images are read as they lie, or `swinvit pack` makes shards.")
+    shards = source.shards
+    if source.index:
+        known = read_index(source.index, source.name)
+        shards, classes = list(dict.fromkeys(shard.address for shard in known.shards)), classes or known.classes
+    assert shards
+    folder = out or source.index or default_place(shards, source.label_field)
+    label_field = read_json(source.index / MANIFEST)["label_field"] if source.index else source.label_field
+    build_index(shards, folder, label_field, classes, task)
+    if task:
+        return None
+    dataset = read_index(folder, source.name, shards)
+    counts = {"samples": len(dataset), "shards": len(dataset.shards), "classes": len(dataset.class_names)}
+    return {"index": str(folder), **counts, "unlabelled": dataset.unlabelled, "skipped": dataset.skipped}
