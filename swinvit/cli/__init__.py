@@ -1,0 +1,44 @@
+"""The command line: arguments in, text out. Each command imports what it needs, so that --help is quick."""
+
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+import typer
+
+from swinvit.cli import data, evaluation, training
+from swinvit.console import say
+from swinvit.errors import USER_ERROR_STATUS, RunFailure, UserError
+
+app = typer.Typer(
+    help="Pretrain ViT and Swin on webdataset shards, free of test-set leaks, and evaluate their transfer.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for module in (data, training, evaluation):
+    app.add_typer(module.commands)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    sys.argv[1:] = sys.argv[1:] if arguments is None else arguments
+    status = 0
+    try:
+        app(prog_name="swinvit")
+    except SystemExit as request:
+        status = int(request.code or 0)
+    except (UserError, RunFailure) as error:
+        say(f"Error: {error}", every_rank=True)
+        status = USER_ERROR_STATUS if isinstance(error, UserError) else 1
+    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        say(f"Error: cannot use {error.filename}: {error.strerror}. Check the path.", every_rank=True)
+        status = USER_ERROR_STATUS
+    except Exception:
+        traceback.print_exc()
+        status = 1
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        sys.stdout.flush()
+        os._exit(status)  # an orderly exit can wait for ever on a rank that has gone
+    sys.exit(status)

@@ -1,0 +1,50 @@
+"""What several commands share."""
+
+import json
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+Procs = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine, one for each GPU.")]
+Ema = Annotated[bool, typer.Option("--ema", help="Use the moving average of the weights.")]
+Weights = Annotated[str, typer.Argument(help="A run folder, a checkpoint, an export, or hf:<repo>.")]
+Data = Annotated[
+    str, typer.Argument(help="A packed folder, a shard pattern, a folder of images, or a path,label list.")
+]
+RecipeName = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optim.lr=1e-3.")]
+LabelField = Annotated[str | None, typer.Option(help="The field of each sample's .json that holds its label.")]
+Part = Annotated[str | None, typer.Option(metavar="I/N", help="Do only this share, as one task of a job array.")]
+
+
+def show(facts: Any, as_json: bool, lines: list[str] | None = None) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(facts, indent=1) if as_json else "\n".join(lines or aligned(facts)))
+
+
+def aligned(facts: dict[str, Any]) -> list[str]:
+    """`name  value` lines, leaving out what is empty."""
+    shown = {name.replace("_", " "): value for name, value in facts.items() if value not in (None, [], {})}
+    width = max(map(len, shown), default=0)
+    return [f"{name:{width}}  {_text(value, width + 2)}" for name, value in shown.items()]
+
+
+def _text(value: Any, indent: int) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_text(item, indent)}" for name, item in value.items() if item is not None)
+    if isinstance(value, list):
+        return ("\n" + " " * indent).join(_text(item, indent) for item in value)
+    if isinstance(value, bool | str):
+        return str(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
+
+
+def on_ranks(procs: int) -> None:
+    """Returns where this process is to do the work. Otherwise it runs the same command on `procs` ranks and exits."""
+    from swinvit.processes import run_ranks
+
+    if procs > 1 and "RANK" not in os.environ:
+        raise typer.Exit(run_ranks([sys.executable, "-m", "swinvit", *sys.argv[1:]], procs))

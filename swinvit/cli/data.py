@@ -1,0 +1,80 @@
+"""pack, index, audit and dedup."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from swinvit.cli.common import Data, Json, LabelField, Part, show
+from swinvit.errors import UserError, nearest
+
+commands = typer.Typer()
+ClassList = Annotated[Path | None, typer.Option(help="Names for numbered labels, one a line, in order.")]
+
+
+@commands.command()
+def pack(
+    source: Annotated[str, typer.Argument(help="Class folders, per-class tars, shards, or a path,label list.")],
+    out: Path,
+    short_side: Annotated[int | None, typer.Option(min=1, help="Shrink larger images to this shorter side.")] = None,
+    holdout: Annotated[int, typer.Option(min=0, help="Images a class for OUT/val, up to half of the class.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seeds the shuffle and the holdout.")] = 0,
+    shard_mb: Annotated[float, typer.Option(min=0.001, help="Shard size, counted before any resizing.")] = 256.0,
+    label_field: LabelField = None,
+    classes: ClassList = None,
+    keep_classes: Annotated[Path | None, typer.Option(help="Keep only the classes in this list.")] = None,
+    min_class_size: Annotated[int, typer.Option(min=0, help="Keep only classes with this many images.")] = 0,
+    merge_duplicates: Annotated[
+        bool, typer.Option("--merge-duplicates", help="Identical files become one sample.")
+    ] = False,
+    stage: Annotated[str | None, typer.Option(help="With --part: scan, merge, hash or write.")] = None,
+    part: Part = None,
+) -> None:
+    """Write a data set as shuffled, indexed webdataset shards."""
+    from swinvit.data import pack as packing
+    from swinvit.processes import ArrayTask
+
+    if (stage or part) and stage not in packing.STAGES:
+        raise UserError(f"--part goes with a --stage. {nearest(stage or '', packing.STAGES)}")
+    lists = [path and str(path.absolute()) for path in (classes, keep_classes)]
+    options = packing.PackOptions(
+        short_side, holdout, seed, shard_mb, label_field, lists[0], lists[1], min_class_size, merge_duplicates
+    )
+    packing.pack(source, out, options, stage, ArrayTask.parse(part) if part else None)
+
+
+@commands.command()
+def index(
+    shards: Annotated[str, typer.Argument(help="A shard pattern, or a folder of shards.")],
+    out: Annotated[
+        Path | None, typer.Option(help="Else beside the shards, or in the cache if they are read-only.")
+    ] = None,
+    label_field: LabelField = None,
+    classes: ClassList = None,
+    part: Part = None,
+    as_json: Json = False,
+) -> None:
+    """Index shards where they lie."""
+    from swinvit.data.sources import index_source
+    from swinvit.processes import ArrayTask
+
+    if facts := index_source(shards, out, label_field, classes, ArrayTask.parse(part) if part else None):
+        show(facts, as_json)
+
+
+@commands.command()
+def audit(
+    data: Data,
+    batch_size: Annotated[int, typer.Option(min=1, help="The batch size to judge mixing at.")] = 4096,
+    sheet: Annotated[Path, typer.Option(help="Where the contact sheet of augmented samples goes.")] = Path("audit.png"),
+    recipe: Annotated[str, typer.Option(help="Whose augmentation the sheet shows.")] = "vit_l16_21k",
+    label_field: LabelField = None,
+    as_json: Json = False,
+) -> None:
+    """Decode every image; report counts, classes, mixing and damage. Exit status 1 on damage."""
+    from swinvit.data.audit import audit_data
+    from swinvit.recipe.loading import load_recipe
+
+    facts = audit_data(data, batch_size, label_field, sheet, load_recipe(recipe))
+    show(facts, as_json)
+    raise typer.Exit(1 if facts["damage"] else 0)

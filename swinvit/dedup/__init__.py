@@ -1,0 +1,1 @@
+"""Finding copies of test images in the pretraining data."""

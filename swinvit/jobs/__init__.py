@@ -1,0 +1,1 @@
+"""Pipelines, and work that runs beside training, here or through Slurm."""

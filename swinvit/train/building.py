@@ -1,0 +1,115 @@
+"""From a recipe to its model, objective and layout."""
+
+import os
+import shutil
+
+import torch
+
+from swinvit.console import say
+from swinvit.data.classes import imagenet_synsets
+from swinvit.data.randomness import key
+from swinvit.errors import UserError
+from swinvit.models.adapt import adapt
+from swinvit.models.baseline import Baseline
+from swinvit.models.card import Card
+from swinvit.models.catalog import adjusted, build, named_config
+from swinvit.models.encoder import Encoder
+from swinvit.models.swin import Swin
+from swinvit.models.vit import ViT
+from swinvit.models.weights import load_model, read_weights
+from swinvit.recipe.loading import with_settings
+from swinvit.recipe.schema import Recipe
+from swinvit.train.engine import launcher_settings
+from swinvit.train.layout import Layout
+from swinvit.train.objectives import Classification, Objective
+
+
+def head_classes(card: Card) -> list[str] | None:
+    """Synsets where the head is a published ImageNet one, whose config has no names or only English ones."""
+    english = card.classes and card.classes[0].startswith("tench")
+    return imagenet_synsets(card.config.num_classes) or card.classes if english or not card.classes else card.classes
+
+
+def with_weights_inputs(recipe: Recipe) -> Recipe:
+    """Weights to fine-tune bring their normalisation with them."""
+    if recipe.model.init is None:
+        return recipe
+    inputs = read_weights(recipe.model.init)[0].preprocessing
+    return with_settings(recipe, {"data.mean": inputs.mean, "data.std": inputs.std})
+
+
+def build_model(recipe: Recipe, classes: list[str]) -> Encoder:
+    settings = recipe.model
+    changes = settings.model_dump(exclude={"name", "init", "init_head", "head_bias"}, exclude_none=True)
+    changes["image_size"] = recipe.data.image_size
+    if settings.init:
+        source = load_model(settings.init)
+        names = head_classes(source.card) if settings.init_head == "mapped" else None
+        if settings.init_head == "mapped" and names is None:
+            raise UserError(f"{settings.init} does not name its classes. Set model.init_head=zero.")
+        return adapt(source, classes, names, **changes)
+    model = build(adjusted(named_config(settings.name), num_classes=len(classes), **changes))
+    if isinstance(model, Baseline) and model.batch_norms():
+        raise UserError(
+            f"{settings.name} has batch norm, which depends on the layout. Use timm:resnetv2_50x1_bit or the like."
+        )
+    for name, weight in model.classifier.named_parameters():
+        torch.nn.init.constant_(weight, settings.head_bias if name == "bias" else 0.0)
+    return model
+
+
+def _check_model(recipe: Recipe, model: Encoder) -> None:
+    if any(stage.patch_drop for stage in recipe.ramp.stages) and not isinstance(model, ViT):
+        raise UserError("Only a ViT can drop patches. Remove patch_drop from ramp.stages.")
+    wants_blocks = recipe.optim.name == "muon" or recipe.train.compile or recipe.parallel.activation_checkpointing
+    if isinstance(model, Baseline) and (wants_blocks or recipe.run.inspect_every):
+        raise UserError("Muon, compiling, activation checkpointing and inspection are for ViT and Swin. Turn them off.")
+    for size in (stage.image_size for stage in recipe.ramp.stages if stage.image_size):
+        if isinstance(model, ViT | Swin) and size % model.config.patch:
+            raise UserError(f"ramp.stages: {size} px is not a multiple of the {model.config.patch} px patch.")
+        if isinstance(model, Swin):
+            first, window = size // model.config.patch, model.config.window
+            if first > window and first % window:
+                good = [
+                    n * window * model.config.patch
+                    for n in range(1, recipe.data.image_size // window // model.config.patch + 1)
+                ]
+                raise UserError(f"ramp.stages: windows of {window} do not tile a {size} px image. Use one of {good}.")
+
+
+def build_objective(recipe: Recipe, classes: list[str]) -> Objective:
+    """The same on every rank."""
+    torch.manual_seed(key(recipe.train.seed, "weights"))
+    model = build_model(recipe, classes)
+    _check_model(recipe, model)
+    if recipe.train.objective != "caption":
+        return Classification(model, recipe.train)
+    from swinvit.train.captioning import Captioning
+
+    return Captioning(model, recipe)
+
+
+def choose_layout(recipe: Recipe, device: torch.device) -> Layout:
+    """The recipe decides. Where it is silent, `accelerate launch` does."""
+    launched_zero, launched_precision, launched_offload = launcher_settings()
+    zero, on_gpu = recipe.parallel.zero, device.type == "cuda"
+    if zero is None:
+        zero = launched_zero or 0
+    elif launched_zero not in (None, zero):
+        say(f"Using the recipe's parallel.zero={zero}, not the launcher's stage {launched_zero}.")
+    has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+    precision: str = recipe.train.precision
+    if precision == "auto":
+        precision = launched_precision or ("fp32" if not on_gpu else "bf16" if has_bf16 else "fp16")
+    if precision == "fp16" and not on_gpu:
+        raise UserError("fp16 needs a GPU. Set train.precision=fp32 or bf16.")
+    if precision == "bf16" and not has_bf16:
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Set train.precision=fp16.")
+    if recipe.parallel.offload and not zero:
+        raise UserError("parallel.offload needs ZeRO. Set parallel.zero to 1, 2 or 3.")
+    compiler = os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++")
+    if recipe.train.compile and not shutil.which(compiler):
+        raise UserError(
+            f"train.compile needs {compiler}, which is not on PATH. Install it, or set train.compile=false."
+        )
+    return Layout(zero, bool(zero) and (recipe.parallel.offload or launched_offload), precision, on_gpu)

@@ -1,0 +1,102 @@
+"""The processes of a job, and the host-side messages between them."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from swinvit.errors import UserError
+from swinvit.processes import die_with_parent, free_port, usable_cores
+
+T = TypeVar("T")
+TIMEOUT = timedelta(hours=6)  # the watchdog ends a stuck job long before, and can say why
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    world: int = 1
+    device: torch.device = torch.device("cpu")  # noqa: RUF009
+    host_group: Any = None  # gloo, so that agreeing on something never waits for the GPU
+    saving_group: Any = None  # for the thread that writes checkpoints
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def sharing_cores(self) -> int:
+        """How many ranks divide `usable_cores()` between them. Slurm's own tasks each have theirs."""
+        return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.world
+        if self.world > 1:
+            dist.all_gather_object(values, value, self.host_group)
+        return values
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work while the others wait. All get its result, or its refusal."""
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome[0] = work()
+            except UserError as error:
+                outcome[0] = error
+        if self.world > 1:
+            dist.broadcast_object_list(outcome, 0, self.host_group)
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
+
+
+def _refuse_lone_process() -> None:
+    """On a CPU, `accelerate launch --num_processes 2` starts one process and says nothing."""
+    parent = psutil.Process().parent()
+    words = (
+        " ".join(parent.cmdline()).replace("=", " ").replace("num-processes", "num_processes").split() if parent else []
+    )
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ and "--num_processes" in words[:-1]
+    if launched and words[words.index("--num_processes") + 1] not in ("0", "1"):
+        raise UserError(
+            "accelerate started one process in place of the several asked for. Add --use_deepspeed or --multi_gpu, "
+            "use a config from launch/, or run `swinvit pretrain --procs N`."
+        )
+
+
+def start_group(device: torch.device) -> None:
+    if "RANK" not in os.environ:  # DeepSpeed needs a group even on one process
+        os.environ.update(
+            RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())
+        )
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
+
+
+@cache
+def join() -> Ranks:
+    """Joins the job that the launcher's environment describes, if any."""
+    world, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+    device = torch.device("cpu")
+    if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true"):
+        if local_rank >= torch.cuda.device_count():
+            raise UserError(f"{socket.gethostname()} has {torch.cuda.device_count()} GPUs, too few for its processes.")
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+    if world == 1:
+        _refuse_lone_process()
+        return Ranks(device=device)
+    start_group(device)
+    ranks = Ranks(dist.get_rank(), world, device, *(dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2)))
+    torch.set_num_threads(max(1, usable_cores() // ranks.sharing_cores) if device.type == "cpu" else 1)
+    return ranks

@@ -1,0 +1,131 @@
+"""A run's folder: what it records, where it continues from, and which checkpoints it keeps. Imports no torch."""
+
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from swinvit import checkpoints
+from swinvit.console import say, warn
+from swinvit.data.addresses import redact
+from swinvit.errors import UserError
+from swinvit.files import append_record, read_records, remove, remove_partials, write_text
+from swinvit.recipe.loading import settings_of, validate
+from swinvit.recipe.schema import Recipe
+
+MAX_RESTARTS_WITHOUT_PROGRESS = 3
+# Settings that say where and how a run is carried out. The data's paths are stood in for by its fingerprint.
+LAYOUT_SECTIONS = ("parallel.", "run.", "transfer.")
+LAYOUT_KEYS = {
+    f"train.{key}" for key in ("micro_batch_size", "compile", "fused_windows", "deterministic", "max_skipped")
+}
+LAYOUT_KEYS |= {f"data.{key}" for key in ("train", "val", "index", "classes", "exclude", "label_field")}
+LAYOUT_KEYS |= {f"data.{key}" for key in ("workers", "max_bad", "cache_dir", "cache_gb", "stage")}
+
+
+def without_credentials(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_credentials(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [without_credentials(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def differences(manifest: dict[str, Any], recipe: Recipe, identity: dict[str, Any]) -> list[str]:
+    # Through the schema, so that a key added since has its default.
+    before = settings_of(validate(manifest["recipe"], "The checkpoint's recipe")) | manifest["identity"]
+    now = without_credentials(settings_of(recipe)) | identity
+    return [
+        f"  {key}: {json.dumps(before.get(key))} -> {json.dumps(value)}"
+        for key, value in now.items()
+        if value != before.get(key) and key not in LAYOUT_KEYS and not key.startswith(LAYOUT_SECTIONS)
+    ]
+
+
+def transfer_folder(run: Path, step: int, protocol: str) -> Path:
+    return run / "transfer" / f"step-{step:09d}" / protocol
+
+
+def pending_transfers(run: Path, checkpoint: Path) -> list[str]:
+    """The protocols that are due on a checkpoint and have no results yet."""
+    step, due = checkpoints.step_of(checkpoint), checkpoints.read_manifest(checkpoint)["transfer"]
+    return [protocol for protocol in due if not (transfer_folder(run, step, protocol) / "results.json").exists()]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics, self.bad_samples = path / "metrics.jsonl", path / "bad_samples.jsonl"
+
+    def record(self, event: str, **facts: Any) -> None:
+        append_record(self.path / "events.jsonl", {"event": event, "time": round(time.time(), 1), **facts})
+
+    def events(self, *kinds: str) -> list[dict[str, Any]]:
+        return [event for event in read_records(self.path / "events.jsonl") if not kinds or event["event"] in kinds]
+
+    def _own_checkpoint(self) -> Path | None:
+        whole = checkpoints.newest_whole(self.path)
+        step = checkpoints.step_of(whole) if whole else 0
+        last = self.events("saved", "started")[-1:]
+        reached = last[0]["step"] if last and (last[0]["event"] == "saved" or last[0]["resumed"]) else 0
+        if reached > step and not whole:
+            raise UserError(
+                f"{self.path} had reached step {reached}, but its checkpoints are gone. Restore them, or choose "
+                "another run.dir to start again."
+            )
+        if reached > step:
+            warn(f"The checkpoint of step {reached} is damaged or gone. Falling back to step {step}.")
+        return whole
+
+    def find_start(self, recipe: Recipe, identity: dict[str, Any]) -> Path | None:
+        """The checkpoint to continue from. Changes nothing."""
+        if checkpoint := self._own_checkpoint():
+            if changed := differences(checkpoints.read_manifest(checkpoint), recipe, identity):
+                raise UserError(
+                    f"{self.path} holds a run with other settings or data:\n" + "\n".join(changed) + "\n"
+                    f"Undo the change, or branch: run.dir=<new folder> run.branch_from={checkpoint}"
+                )
+            return checkpoint
+        if recipe.run.branch_from is None:
+            return None
+        checkpoint = checkpoints.find_checkpoint(Path(recipe.run.branch_from).expanduser())
+        manifest = checkpoints.read_manifest(checkpoint)
+        if (
+            manifest["recipe"]["optim.name"] != recipe.optim.name
+            or manifest["identity"]["class list"] != identity["class list"]
+        ):
+            raise UserError(f"A branch keeps the optimiser and classes of {checkpoint}. To change them use model.init.")
+        say("\n".join([f"Branching from {checkpoint}", *differences(manifest, recipe, identity)]))
+        return checkpoint
+
+    def begin(self, recipe: Recipe, step: int) -> None:
+        """Forgets what came after `step`, which is about to be done again."""
+        job = os.environ.get("SLURM_JOB_ID")
+        tries = [start for start in self.events("started") if job and start["job"] == job and start["step"] == step]
+        if len(tries) > MAX_RESTARTS_WITHOUT_PROGRESS:
+            raise UserError(
+                f"This job has restarted {len(tries)} times at step {step}. See `swinvit status {self.path}`."
+            )
+        remove_partials(self.path / "checkpoints")
+        for later in (c for c in checkpoints.list_checkpoints(self.path) if checkpoints.step_of(c) > step):
+            remove(later.with_suffix(".damaged"))
+            later.rename(later.with_suffix(".damaged"))
+        kept = [record for record in read_records(self.metrics) if record["step"] <= step]
+        write_text(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
+        write_text(
+            self.path / "recipe.yaml",
+            yaml.safe_dump(without_credentials(recipe.model_dump(mode="json")), sort_keys=False),
+        )
+
+    def prune(self, keep: int) -> None:
+        for checkpoint in checkpoints.list_checkpoints(self.path)[:-keep]:
+            try:
+                if checkpoints.read_manifest(checkpoint)["milestone"] or pending_transfers(self.path, checkpoint):
+                    continue
+            except UserError:
+                continue  # what cannot be read is not ours to judge
+            # Renamed first, so that a kill cannot leave half of one under its name.
+            remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.partial")))

@@ -1,0 +1,241 @@
+"""One launch of a run: everything that the loop works with, and what it does between steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from swinvit import checkpoints
+from swinvit.data.batches import BadSamples
+from swinvit.data.corpus import Corpus
+from swinvit.data.loader import default_workers
+from swinvit.errors import UserError
+from swinvit.models.card import Card
+from swinvit.models.encoder import Encoder
+from swinvit.models.weights import read_weights
+from swinvit.processes import StopSignals
+from swinvit.recipe.loading import settings_of
+from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.train.engine import Engine
+from swinvit.train.inference import Runner
+from swinvit.train.layout import Layout, micro_steps_for, shares
+from swinvit.train.memory import choose_micro_batch
+from swinvit.train.meter import Compute, Meter
+from swinvit.train.metrics import Log
+from swinvit.train.objectives import Objective
+from swinvit.train.ranks import Ranks
+from swinvit.train.run_folder import RunFolder, without_credentials
+from swinvit.train.saving import Saver, restore_state, restore_weights
+from swinvit.train.votes import Votes
+from swinvit.train.watchdog import Watchdog
+
+PROFILED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What the layers above add to a run. Both are called on rank 0."""
+
+    transfer_is_due: Callable[[Path], None] | None = None  # given the run folder, and again at each start
+    draw_figures: Callable[[Encoder, Corpus, Any, int], None] | None = None  # given TensorBoard's writer and the step
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a launch runs, and how it is told to stop."""
+
+    ranks: Ranks
+    folder: RunFolder
+    watchdog: Watchdog
+    signals: StopSignals
+    check_lock: Callable[[], None]
+
+
+def origin_of(corpus: Corpus, run: Path, earlier: dict[str, Any] | None) -> dict[str, Any]:
+    """What the weights have been trained on. `earlier` is the manifest of the checkpoint that they continue."""
+    recipe, selection = corpus.recipe, corpus.selection
+    past = (
+        earlier["card"]["origin"]
+        if earlier
+        else read_weights(recipe.model.init)[0].origin
+        if recipe.model.init
+        else None
+    )
+    clean_against, same_data = selection.clean_against, earlier and earlier["identity"] == corpus.identity()
+    other_data = past is not None and (not same_data or past["other_data"])
+    if past is not None and other_data:
+        # Weights that have seen other data are clean only against what that data was clean against too.
+        before = [test["fingerprint"] for test in past.get("clean_against", [])]
+        clean_against = [test for test in clean_against if test["fingerprint"] in before]
+    return {
+        "run": str(run.absolute()),
+        "seed": recipe.train.seed,
+        "data": corpus.dataset.name,
+        "data_fingerprint": corpus.dataset.fingerprint,
+        "samples": corpus.order.size,
+        "exclusion_list": recipe.data.exclude if selection.exclusion_digest else None,
+        "exclusion_digest": selection.exclusion_digest,
+        "excluded": selection.excluded,
+        "clean_against": clean_against,
+        "other_data": other_data,
+        "flop": past.get("flop", 0) if past else 0,
+    }
+
+
+class Session:
+    def __init__(
+        self, corpus: Corpus, objective: Objective, layout: Layout, place: Place, checkpoint: Path | None, hooks: Hooks
+    ) -> None:
+        self.corpus, self.recipe, self.place, self.hooks = corpus, corpus.recipe, place, hooks
+        self.ranks, self.folder = ranks, folder = place.ranks, place.folder
+        recipe, parts = self.recipe, shares(self.recipe, ranks.world)
+        self.share = parts[ranks.rank]
+        workers = recipe.data.workers
+        self.workers = default_workers(ranks.device, ranks.sharing_cores) if workers is None else workers
+
+        earlier = checkpoints.read_manifest(checkpoint) if checkpoint else None
+        self.start: int = earlier["step"] if earlier else 0
+        self.card = Card(
+            objective.model.config,
+            Preprocessing.of(recipe.data),
+            corpus.classes or None,
+            origin_of(corpus, folder.path, earlier),
+        )
+        if checkpoint:
+            restore_weights(objective, checkpoint)
+        self.compute = Compute(corpus, objective)
+        self.micro_batch_size = min(len(parts[0]), choose_micro_batch(objective, recipe, layout, ranks, len(parts[0])))
+        layout = replace(layout, micro_steps=micro_steps_for(recipe, ranks.world, self.micro_batch_size))
+        self.engine = Engine(objective, recipe, layout, ranks)
+        if checkpoint:
+            restore_state(self.engine, checkpoint)
+
+        self.saver, self.votes = Saver(self.engine, place.check_lock), Votes(recipe.run, ranks, place.signals)
+        self.bad = BadSamples(corpus, folder.bad_samples, writes=ranks.leads)
+        self.log = Log(folder, self.start, corpus.schedule.total) if ranks.leads else None
+        self.meter = Meter(corpus, self.compute, ranks, self.start)
+        self.profiler: torch.profiler.profile | None = None
+        self.done = self.start
+
+    def beat(self, doing: str, step: int) -> None:
+        compiles = self.recipe.train.compile and step in (
+            self.start,
+            *(end for end, _, _ in self.corpus.schedule.stages()),
+        )
+        self.place.watchdog.step = step
+        self.place.watchdog.beat("starting" if compiles and doing == "computing" else doing)
+        self.saver.raise_if_failed()
+        if doing != "computing" and self.ranks.leads and self.recipe.run.profile_at:
+            self._profile(step + 1 - self.recipe.run.profile_at)
+
+    def _profile(self, steps_in: int) -> None:
+        if steps_in == 0:
+            self.profiler = torch.profiler.profile(record_shapes=True)
+            self.profiler.start()
+        elif steps_in == PROFILED_STEPS and self.profiler:
+            self.profiler.stop()
+            (self.folder.path / "profile").mkdir(exist_ok=True)
+            self.profiler.export_chrome_trace(
+                str(self.folder.path / "profile" / f"step-{self.recipe.run.profile_at}.json")
+            )
+            self.profiler = None
+
+    def _check_health(self) -> dict[str, float]:
+        self.bad.add(self.meter.take_bad())
+        guard = self.engine.guard.read()
+        if guard["most_skipped_in_a_row"] >= self.recipe.train.max_skipped:
+            self.saver.wait()
+            raise UserError(
+                f"The gradient was not finite for {guard['most_skipped_in_a_row']:.0f} steps in a row. The last good "
+                "checkpoint is kept: branch from it with run.branch_from and a lower optim.lr or another train.seed."
+            )
+        return guard
+
+    def log_training(self, done: int, loss: Tensor, grad_norm: Tensor) -> None:
+        values = self.meter.read(done, loss.item()) | {
+            "lr": self.corpus.schedule.lr(done - 1),
+            "grad_norm": grad_norm.item(),
+        }
+        guard = self._check_health()
+        values |= {"skipped": int(guard["skipped"]), "bad_samples": len(self.bad.rows)}
+        if self.log:
+            self.place.check_lock()
+            self.log.write(
+                done, values | ({"loss_scale": guard["loss_scale"]} if self.engine.guard.scales_loss else {})
+            )
+
+    def assess(self, done: int) -> None:
+        if self.corpus.classes and self.corpus.val is None:
+            return
+        self._check_health()
+        runner = Runner(
+            self.card.preprocessing, self.ranks, self.workers, lambda: self.place.watchdog.beat("validating")
+        )
+        values = {}
+        for kind, prefix in {"model": "val_", "ema": "val_ema_"}.items():
+            if kind in self.engine.optimizer.slots:
+                with self.engine.layout.autocast():
+                    values |= {prefix + k: v for k, v in self.engine.replica(kind).assess(self.corpus, runner).items()}
+        if self.log:
+            self.log.write(done, values)
+
+    def inspect(self, done: int) -> None:
+        model = self.engine.replica().model
+        if self.log and self.hooks.draw_figures:
+            model.card = self.card
+            self.hooks.draw_figures(model, self.corpus, self.log.board, done)
+
+    def _transfers_at(self, done: int) -> list[str]:
+        transfer, schedule = self.recipe.transfer, self.corpus.schedule
+        if not transfer.tasks:
+            return []
+        if done == schedule.total:
+            return list(dict.fromkeys([*transfer.protocols, *transfer.final]))
+        return list(transfer.protocols) if schedule.is_multiple(done, transfer.every) else []
+
+    def checkpoint_is_due(self, done: int) -> bool:
+        run, is_multiple = self.recipe.run, self.corpus.schedule.is_multiple
+        return (
+            is_multiple(done, run.checkpoint_every)
+            or is_multiple(done, run.milestone_every)
+            or bool(self._transfers_at(done))
+        )
+
+    def save(self, done: int) -> None:
+        self.place.watchdog.beat("saving")
+        # Skipped steps leave the weights as they were, but this keeps the checkpoints from before the trouble.
+        troubled = self._check_health()["skipped_in_a_row"] > 0
+        flop = self.card.origin["flop"] + self.compute.between(self.start, done)
+        card = replace(self.card, origin=self.card.origin | {"step": done, "flop": flop})
+        manifest = {
+            "step": done,
+            "milestone": self.corpus.schedule.is_multiple(done, self.recipe.run.milestone_every),
+            "transfer": self._transfers_at(done),
+            "recipe": without_credentials(settings_of(self.recipe)),
+            "identity": self.corpus.identity(),
+            "card": card.to_json(),
+        }
+
+        def once_whole() -> None:
+            self.folder.record("saved", step=done)
+            if not troubled:
+                self.folder.prune(self.recipe.run.keep)
+            if manifest["transfer"] and self.hooks.transfer_is_due:
+                self.hooks.transfer_is_due(self.folder.path)
+
+        if self.log:
+            self.log.board.flush()
+        self.saver.save(checkpoints.folder_for(self.folder.path, done), manifest, once_whole)
+        self.votes.saved()
+        self.done = done
+
+    def close(self) -> None:
+        self.place.watchdog.beat("saving")
+        self._profile(PROFILED_STEPS)
+        self.saver.wait()
+        if self.log:
+            self.log.board.close()
+        self.ranks.gather(None)

@@ -1,0 +1,1 @@
+"""Downstream tasks and the protocols that score weights on them."""
