@@ -4,6 +4,6 @@
 model: {name: vit_tiny_patch8_64, dim: 96, depth: 4, heads: 3}
 data: {image_size: 64, val_crop: 1.0}
 augment: {crop_area: 0.5}
-train: {epochs: 10, batch_size: 128}
+train: {epochs: 5, batch_size: 128}
 optim: {name: adamw, lr: 2e-3, weight_decay: 0.05, warmup: 10%, schedule: cosine}
 run: {log_every: 20, checkpoint_every: 500}

@@ -4,11 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from swinvit.console import warn
 from swinvit.errors import UserError
-from swinvit.files import NewerFormat, digest, read_json
+from swinvit.files import NewerFormat, checksum, digest, read_json
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -29,14 +27,6 @@ def list_checkpoints(run: Path) -> list[Path]:
 
 def read_manifest(checkpoint: Path) -> dict[str, Any]:
     return read_json(checkpoint / MANIFEST, VERSION)
-
-
-def checksum(path: Path) -> str:
-    state = xxhash.xxh3_64()
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 22):
-            state.update(block)
-    return state.hexdigest()
 
 
 def damage(checkpoint: Path, only: str | None = None) -> str | None:

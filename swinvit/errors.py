@@ -20,3 +20,11 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 class RunFailure(Exception):
     """Another rank, or its machine, failed. Running again may well succeed."""
+
+
+class Diverged(UserError):
+    """The loss or the model's output is no longer finite."""
+
+
+class Stopped(Exception):
+    """A run saved and left before its end, as it was asked to. The same command continues it."""

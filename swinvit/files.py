@@ -1,10 +1,12 @@
 """Files that appear whole or not at all, and the plain formats that stages exchange."""
 
+import csv
+import io
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,16 @@ def shipped(folder: str) -> Path:
     """configs, launch, pipelines or slurm: inside an installed wheel, or at the top of a checkout."""
     package = Path(__file__).parent
     return (package / "shipped" if (package / "shipped").is_dir() else package.parent) / folder
+
+
+def copy_shipped(target: Path) -> tuple[int, int]:
+    """Returns how many files were copied, and how many were already there and left alone."""
+    sources = [file for name in ("configs", "launch", "pipelines", "slurm") for file in shipped(name).glob("*.*")]
+    missing = [file for file in sources if not (target / file.parent.name / file.name).exists()]
+    for file in missing:
+        (target / file.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, target / file.parent.name)
+    return len(missing), len(sources) - len(missing)
 
 
 def cache_home() -> Path:
@@ -69,6 +81,14 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """An apostrophe goes before text that a spreadsheet would run as a formula."""
+    text = io.StringIO()
+    safe = ([f"'{c}" if isinstance(c, str) and c.startswith((*"=+-@\t\r'",)) else c for c in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(safe)
+    write_text(path, text.getvalue())
 
 
 def read_json(path: Path, version: int | None = None) -> Any:
@@ -127,4 +147,12 @@ def digest(*parts: Any) -> str:
     state = xxhash.xxh3_64()
     for part in parts:
         state.update(part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode())
+    return state.hexdigest()
+
+
+def checksum(path: Path) -> str:
+    state = xxhash.xxh3_64()
+    with path.open("rb", buffering=0) as file:
+        while block := file.read(1 << 20):
+            state.update(block)
     return state.hexdigest()

@@ -11,8 +11,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+import psutil
 
 from swinvit.console import track
 from swinvit.errors import UserError
@@ -20,6 +23,7 @@ from swinvit.errors import UserError
 T = TypeVar("T")
 R = TypeVar("R")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOPPED_STATUS = 75  # saved and left early; only callers that ask for it get this in place of 0
 FAILURE_GRACE_SECONDS = 12
 _PR_SET_PDEATHSIG = 1
 _work: Callable[[Any], Any]
@@ -92,6 +96,23 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def birth_of(pid: int) -> int | None:
+    """When a live process began, in tenths of a second since boot, which a change of the clock does not move."""
+    with suppress(psutil.Error):
+        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+            return round((process.create_time() - psutil.boot_time()) * 10)
+    return None
+
+
+def forward_stop_signals(children: Sequence[subprocess.Popen[bytes]]) -> None:
+    def forward(number: int, _: object) -> None:
+        for child in children:
+            child.send_signal(number)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, forward)
+
+
 def run_ranks(command: Sequence[str], count: int) -> int:
     """Runs `count` ranks on this machine, passes stop signals on to them, and returns the job's exit status."""
     shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -99,8 +120,7 @@ def run_ranks(command: Sequence[str], count: int) -> int:
     for rank in range(count):
         variables = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
         ranks.append(subprocess.Popen(command, env=os.environ | variables, preexec_fn=die_with_parent))
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda received, _: [rank.send_signal(received) for rank in ranks])
+    forward_stop_signals(ranks)
     while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
         time.sleep(0.1)
     # The others get time to say what went wrong.

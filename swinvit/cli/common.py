@@ -3,10 +3,16 @@
 import json
 import os
 import sys
-from typing import Annotated, Any
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+if TYPE_CHECKING:
+    from swinvit.processes import StopSignals
+
+T = TypeVar("T")
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Procs = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine, one for each GPU.")]
 Ema = Annotated[bool, typer.Option("--ema", help="Use the moving average of the weights.")]
@@ -48,3 +54,27 @@ def on_ranks(procs: int) -> None:
 
     if procs > 1 and "RANK" not in os.environ:
         raise typer.Exit(run_ranks([sys.executable, "-m", "swinvit", *sys.argv[1:]], procs))
+
+
+def table(rows: list[dict[str, Any]]) -> list[str]:
+    cells = [list(rows[0]), *([_text(value, 0) for value in row.values()] for row in rows)] if rows else []
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+
+
+def on_leader(work: Callable[[], T]) -> T:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return work()
+    from swinvit.train.ranks import join
+
+    return join().on_leader(work)
+
+
+@cache
+def catch_stop_signals() -> "StopSignals":
+    """Called before the slow imports, so that an early signal is not fatal."""
+    from swinvit.processes import StopSignals
+
+    signals = StopSignals()
+    signals.install()
+    return signals

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from swinvit.cli.common import Data, Json, LabelField, Part, show
+from swinvit.cli.common import Data, Json, LabelField, Part, show, table
 from swinvit.errors import UserError, nearest
 
 commands = typer.Typer()
@@ -78,3 +78,33 @@ def audit(
     facts = audit_data(data, batch_size, label_field, sheet, load_recipe(recipe))
     show(facts, as_json)
     raise typer.Exit(1 if facts["damage"] else 0)
+
+
+@commands.command()
+def dedup(
+    data: Data,
+    out: Annotated[Path, typer.Option(help="The folder to write. Use it again to reuse its fingerprints.")],
+    against: Annotated[
+        list[str] | None, typer.Option(help="A test set, or a task as NAME=PATH. Repeat for more.")
+    ] = None,
+    within: Annotated[bool, typer.Option("--within", help="Also find copies inside DATA, and keep the first.")] = False,
+    label_field: LabelField = None,
+    part: Part = None,
+    as_json: Json = False,
+) -> None:
+    """Find copies of test images in DATA, and write the list that keeps them out of training."""
+    from swinvit.data.sources import open_dataset
+    from swinvit.dedup.results import deduplicate
+    from swinvit.processes import ArrayTask
+    from swinvit.report.pairs import write_pairs_page
+    from swinvit.transfer.tasks import guarded_images
+
+    corpus, task = open_dataset(data, label_field=label_field), ArrayTask.parse(part) if part else None
+    if findings := deduplicate(corpus, guarded_images(against or []), out, within, task):
+        write_pairs_page(findings, out / "report.html")
+        summary, columns = findings.summary, ("name", "images", "leaked", "pairs", "false_matches_expected_at_most")
+        lines = table([{name: test[name] for name in columns} for test in summary["test_sets"]])
+        lines.append(
+            f"Excluded {summary['excluded']:,} of {summary['images']:,}. Train with data.exclude={out / 'exclude.txt'}"
+        )
+        show(summary, as_json, lines)

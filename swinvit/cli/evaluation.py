@@ -1,3 +1,173 @@
+"""evaluate, transfer, export, inspect and report."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
 import typer
 
+from swinvit.cli.common import Data, Ema, Json, Part, Procs, Weights, catch_stop_signals, on_ranks, show, table
+from swinvit.errors import UserError, nearest
+
 commands = typer.Typer()
+Leaks = Annotated[Path | None, typer.Option(help="dedup's folder, for accuracy on the test images that did not leak.")]
+Stage = Annotated[Literal["sweep", "final"] | None, typer.Option(help="With --part: which fine-tuning runs.")]
+Out = Annotated[Path, typer.Option(help="The folder to write.")]
+
+
+@commands.command()
+def evaluate(
+    weights: Weights,
+    data: Data,
+    classes: Annotated[
+        Path | None, typer.Option(help="The head's classes, where the weights do not name them.")
+    ] = None,
+    real: Annotated[Path | None, typer.Option(help="ReaL's real.json, if it does not lie beside val/.")] = None,
+    leaks: Leaks = None,
+    ema: Ema = False,
+    procs: Procs = 1,
+    as_json: Json = False,
+) -> None:
+    """Top-1 and top-5 accuracy, counting every image once."""
+    on_ranks(procs)
+    from swinvit.transfer.scoring import evaluate
+
+    show(evaluate(weights, data, classes, real, leaks, ema), as_json)
+
+
+@commands.command()
+def transfer(
+    weights: Weights,
+    task: Annotated[list[str], typer.Option(help="NAME=PATH or NAME=download. Repeat for more.")],
+    out: Out,
+    protocol: Annotated[
+        list[str] | None, typer.Option(help="fewshot (the default), knn, linear, finetune or vtab.")
+    ] = None,
+    rule: Annotated[str, typer.Option(help="Whose fine-tuning: vit, bit or swin.")] = "vit",
+    seeds: Annotated[int | None, typer.Option(help="3 on frozen features and 1 for fine-tuning, if not given.")] = None,
+    shots: Annotated[list[int] | None, typer.Option(help="In place of 1, 5, 10 and 25.")] = None,
+    lr: Annotated[list[float] | None, typer.Option(help="In place of the fine-tuning rule's grid.")] = None,
+    overrides: Annotated[list[str] | None, typer.Option("--set", help="key=value for the fine-tuning recipe.")] = None,
+    leaks: Leaks = None,
+    features: Annotated[Path | None, typer.Option(help="Where features are cached; OUT/features if not given.")] = None,
+    ema: Ema = False,
+    procs: Procs = 1,
+    stage: Stage = None,
+    part: Part = None,
+    as_json: Json = False,
+) -> None:
+    """Score weights on downstream tasks, into OUT/results.json."""
+    from swinvit.processes import ArrayTask
+    from swinvit.transfer.options import FROZEN, PROTOCOLS, options_from
+
+    protocols = list(dict.fromkeys(protocol or ["fewshot"]))
+    if unknown := [name for name in protocols if name not in PROTOCOLS]:
+        raise UserError(f"There is no protocol {unknown[0]}. {nearest(unknown[0], PROTOCOLS)}")
+    given = {"rule": rule, "seeds": seeds, "shots": shots, "lr": lr, "set": overrides}
+    options = options_from(given | {"leaks": leaks, "features": features, "ema": ema}, "Option")
+    trained = [name for name in protocols if name not in FROZEN]
+    signals = catch_stop_signals() if trained else None
+    on_ranks(procs)
+    from swinvit.transfer.protocols import Transfer
+
+    job = Transfer(weights, task, out, options, signals)
+    if stage:
+        for name in trained:
+            job.run_share(name, stage, ArrayTask.parse(part or "0/1"))
+        return
+    job.write(results := job.run(protocols))
+    columns = ("task", "protocol", "setting", "metric", "n")
+    rows = [
+        {name: entry[name] for name in columns} | {"accuracy": f"{entry['mean']:.2%}"} for entry in results["results"]
+    ]
+    show(results, as_json, table(rows))
+
+
+@commands.command()
+def transfer_due(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit jobs, in place of starting processes here.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return only when nothing is under way.")] = False,
+    retry: Annotated[bool, typer.Option("--retry", help="Also start what has failed twice.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Start the scheduled evaluations that are due. Safe to call at any time, as from cron."""
+    from swinvit.jobs.scheduled import start_due
+
+    if not (run / "recipe.yaml").exists():
+        raise UserError(f"{run} is not a run folder. Give the run's run.dir.")
+    report = start_due(run, slurm, retry)
+    while wait and (report["started"] or report["running"]):
+        time.sleep(30 if slurm else 0.5)
+        report = start_due(run, slurm)
+    show(report, as_json, None if any(report.values()) else ["Nothing is due."])
+    raise typer.Exit(1 if report["failed"] else 0)
+
+
+@commands.command(hidden=True)
+def transfer_job(run: Path, step: int, group: str, stage: Stage = None, part: Part = None) -> None:
+    from swinvit.jobs.scheduled import run_job
+    from swinvit.processes import ArrayTask
+
+    run_job(
+        run, step, group, stage, ArrayTask.parse(part or "0/1"), catch_stop_signals() if group != "frozen" else None
+    )
+
+
+@commands.command()
+def stage(
+    task: Annotated[list[str] | None, typer.Option(help="NAME=PATH or NAME=download. Repeat for more.")] = None,
+    weights: Annotated[list[str] | None, typer.Option(help="hf:<repo>. Repeat for more.")] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="hf:<repo>, for captioning.")] = None,
+) -> None:
+    """Download and convert tasks and weights into the caches, for compute nodes that have no internet."""
+    from swinvit.models.weights import read_weights
+    from swinvit.train.captioning import load_tokenizer
+    from swinvit.transfer.tasks import guarded_images
+
+    for name, (dataset, rows) in guarded_images(task or []).items():
+        print(f"{name}: {len(rows):,} images in {dataset.name}")
+    for address in weights or []:
+        print(f"{address}: {len(read_weights(address)[1])} tensors")
+    if tokenizer:
+        print(f"{tokenizer}: {load_tokenizer(tokenizer).get_vocab_size():,} tokens")
+
+
+@commands.command()
+def export(
+    weights: Weights,
+    out: Path,
+    library: Annotated[Literal["timm", "transformers"], typer.Option("--format")] = "timm",
+    backbone: Annotated[bool, typer.Option("--backbone", help="Leave out the head and any pre-logits layer.")] = False,
+    ema: Ema = False,
+) -> None:
+    """Write a folder that timm or transformers loads by itself."""
+    from swinvit.models.export import export
+
+    export(weights, out, library, backbone, ema)
+
+
+@commands.command()
+def inspect(
+    weights: Weights,
+    images: Annotated[str, typer.Option(help="A packed folder, a shard pattern, or a folder of images.")],
+    out: Out,
+    count: Annotated[int, typer.Option(min=1, help="How many of the images to use.")] = 32,
+    ema: Ema = False,
+) -> None:
+    """Draw the ViT paper's figures, or their counterparts for Swin."""
+    from swinvit.report.inspection import inspect_weights
+
+    print(inspect_weights(weights, images, out, count, ema))
+
+
+@commands.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders that `transfer` wrote.")],
+    out: Annotated[Path, typer.Option(help="The HTML file. The CSV and LaTeX tables go beside it.")],
+) -> None:
+    """Compare runs on one self-contained page."""
+    from swinvit.report.page import write_report
+
+    write_report(runs, out)
+    print(out)

@@ -1,26 +1,121 @@
-"""plan, pretrain, status, run and init."""
+"""plan, pretrain, status, run, submit and init."""
 
-import os
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
-from swinvit.cli.common import Overrides, Procs, RecipeName, on_ranks
+from swinvit.cli.common import (
+    Json,
+    Overrides,
+    Procs,
+    RecipeName,
+    aligned,
+    catch_stop_signals,
+    on_leader,
+    on_ranks,
+    show,
+    table,
+)
+from swinvit.errors import Stopped
 
 commands = typer.Typer()
 
 
 @commands.command()
-def pretrain(recipe: RecipeName, overrides: Overrides = None, procs: Procs = 1) -> None:
-    """Train, or continue what run.dir holds."""
-    from swinvit.processes import StopSignals
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpus: Annotated[int, typer.Option(min=1, help="GPUs in all.")] = 32,
+    gpu: Annotated[str, typer.Option(help="Their kind, for its peak rate.")] = "A100",
+    gpu_gb: Annotated[float, typer.Option(min=1, help="Memory of each.")] = 40.0,
+    mfu: Annotated[float, typer.Option(min=0.01, max=1, help="The share of the peak rate to assume.")] = 0.4,
+    gpus_per_node: Annotated[int, typer.Option(min=1)] = 8,
+    network_gb_s: Annotated[float, typer.Option(min=0.01, help="A node's network, in gigabytes a second.")] = 25.0,
+    as_json: Json = False,
+) -> None:
+    """Check a recipe and its data, and estimate memory, disk, read rate and hours."""
+    from swinvit.jobs.plan import Cluster, make_plan
     from swinvit.recipe.loading import load_recipe
 
-    signals = StopSignals()
-    signals.install()  # before the slow imports
+    facts = make_plan(
+        load_recipe(recipe, overrides or []), Cluster(gpus, gpu, gpu_gb, mfu, gpus_per_node, network_gb_s)
+    )
+    best = facts["recommended"]
+    advice = "parallel.zero={zero} parallel.activation_checkpointing={activation_checkpointing}"
+    shown = facts | {"recommended": advice.format(**best) if best else "nothing fits", "estimated_layouts": None}
+    show(facts, as_json, [*aligned(shown), "", "Estimates for each GPU:", *table(facts["estimated_layouts"])])
+
+
+@commands.command()
+def pretrain(recipe: RecipeName, overrides: Overrides = None, procs: Procs = 1) -> None:
+    """Train, or continue what run.dir holds."""
+    signals = catch_stop_signals()
+    from swinvit.recipe.loading import load_recipe
+
     loaded = load_recipe(recipe, overrides or [])
     on_ranks(procs)
-    from swinvit.train.launch import run_recipe
+    from swinvit.jobs.pretraining import pretrain
 
-    if not run_recipe(loaded, signals):
-        # The Slurm scripts ask for a status that tells them to requeue.
-        raise typer.Exit(int(os.environ.get("SWINVIT_STOPPED_STATUS", 0)) if not loaded.run.stop_at else 0)
+    if not pretrain(loaded, signals) and not loaded.run.stop_at:
+        raise Stopped
+
+
+@commands.command()
+def status(run: Annotated[Path, typer.Argument(help="A run folder.")], as_json: Json = False) -> None:
+    """Progress, speed, trouble and the latest results."""
+    from swinvit.jobs.status import run_status
+
+    show(run_status(run), as_json)
+
+
+@commands.command()
+def run(
+    pipeline: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped pipeline.")],
+    variables: Annotated[list[str] | None, typer.Argument(help="name=value; repeat a name for a list.")] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the stages as jobs with dependencies.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would run.")] = False,
+) -> None:
+    """Run every stage of a pipeline that is not yet done."""
+    from swinvit.jobs.pipeline import load_pipeline
+    from swinvit.jobs.stages import run_here, run_on_slurm
+
+    raise typer.Exit((run_on_slurm if slurm else run_here)(*load_pipeline(pipeline, variables or []), dry_run) or 0)
+
+
+@commands.command(hidden=True)
+def run_stage(context: typer.Context, out: Path, name: str, length: int, command: list[str]) -> None:
+    """One job of a pipeline. Its first `length` words are the stage's command; any more make it an array's task."""
+    from swinvit.jobs.pipeline import Stage
+    from swinvit.jobs.stages import Ledger
+
+    catch_stop_signals()
+    stage, ledger = Stage(name, command[:length]), Ledger(out)
+    if on_leader(lambda: ledger.is_done(stage)):
+        return
+    on_leader(lambda: ledger.begin(stage))
+    if status := context.find_root().command.main(command, "swinvit", standalone_mode=False):
+        raise typer.Exit(status)
+    if len(command) == length:
+        on_leader(lambda: ledger.finish(stage))
+
+
+@commands.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def submit(
+    command: Annotated[list[str], typer.Argument(help="A swinvit command with its arguments.")],
+    parts: Annotated[int, typer.Option(min=0, help="Array tasks, for pack, index, dedup and transfer.")] = 0,
+    logs: Annotated[Path, typer.Option(help="Where the jobs' output goes.")] = Path("runs/logs"),
+) -> None:
+    """Run a command on Slurm, as an array where it can."""
+    from swinvit.jobs import slurm
+
+    print(" ".join(slurm.submit(slurm.in_stages(command, parts), f"swinvit-{command[0]}", logs)))
+
+
+@commands.command()
+def init(folder: Annotated[Path, typer.Argument(help="Where they go.")] = Path()) -> None:
+    """Copy the shipped recipes, pipelines, launch configs and Slurm scripts out for editing."""
+    from swinvit.files import copy_shipped
+
+    copied, kept = copy_shipped(folder)
+    print(f"Copied {copied} files to {folder}" + (f", and left {kept} that were there as they are." if kept else "."))

@@ -42,7 +42,7 @@ def _sound_shards(source: Source, work: Path) -> tuple[Dataset | None, list[Faul
     """Scans every shard afresh, and indexes those that are whole."""
     index, label_field = existing_index(source), source.label_field
     if index:
-        known = read_index(index, source.name, source.shards)
+        known = read_index(index, source.name, source.shards, check=True)
         shards, classes, label_field = known.shards, known.classes, read_json(index / MANIFEST)["label_field"]
     else:
         assert source.shards

@@ -10,9 +10,10 @@ import torch
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
-from swinvit.data.device import normalize, send
+from swinvit.data.normalization import normalize
 from swinvit.data.randaugment import DRAWS_PER_OP, inside, randaugment
 from swinvit.data.randomness import key, uniform
+from swinvit.kernels.upload import send
 from swinvit.recipe.schema import Recipe
 
 ERASE_AREA = (0.02, 1 / 3)

@@ -13,11 +13,11 @@ from swinvit.console import warn
 from swinvit.data.augment import augment
 from swinvit.data.corpus import Corpus, open_corpus
 from swinvit.data.dataset import Dataset
-from swinvit.data.device import send
 from swinvit.data.loader import Decoded, default_workers, load_steps
 from swinvit.data.order import split_evenly
 from swinvit.errors import UserError
 from swinvit.files import append_record, read_records
+from swinvit.kernels.upload import send
 from swinvit.recipe.schema import Recipe
 
 CPU_CHUNK_PIXELS = 1 << 19

@@ -36,6 +36,9 @@ class Split:
         renumber = np.append(label_map(reader.dataset, classes, owner), -1)
         return cls(reader, rows, renumber[reader.dataset.labels(rows)])
 
+    def take(self, which: np.ndarray) -> "Split":
+        return Split(self.reader, self.rows[which], self.labels[which])
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -83,7 +86,7 @@ def _validation(recipe: Recipe, reader: Reader, classes: list[str], selection: S
     address = data.val
     if address is None and isinstance(data.train, str) and (Path(data.train) / HOLDOUT / PACKED_INDEX).is_dir():
         address = str(Path(data.train) / HOLDOUT)
-    if address is None:
+    if address is None or address == "none":
         return None
     return Split.of(
         Reader(open_dataset(address, "val", data.label_field, check=check), reader.cache), classes, "data.train"

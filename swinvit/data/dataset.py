@@ -8,6 +8,8 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
+from swinvit.files import digest
+
 SAMPLE = np.dtype([("offset", "<u8"), ("key_hash", "<u8"), ("size", "<u4"), ("label", "<i4")])
 SKIPPED = -1  # the data says to leave this sample out
 UNLABELLED = -2
@@ -75,6 +77,7 @@ class Dataset:
     skipped: int = 0
     unlabelled: int = 0
     image_bytes: int = 0
+    modified_ns: int = 0  # of the newest loose file
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -89,6 +92,11 @@ class Dataset:
     @cached_property
     def _rows_with_extra_labels(self) -> np.ndarray:
         return np.ascontiguousarray(self.extra_labels[:, 0])
+
+    @property
+    def stamp(self) -> str:
+        """For caches. Unlike the fingerprint, it also changes when an image is rewritten at its old size."""
+        return digest(self.fingerprint, self.modified_ns, [shard.mtime_ns for shard in self.shards])
 
     @property
     def class_names(self) -> list[str]:

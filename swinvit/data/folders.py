@@ -58,9 +58,10 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
     samples = np.zeros(len(paths), SAMPLE)
     samples["key_hash"], samples["label"] = np.fromiter(map(key_hash, keys), np.uint64), labels
     try:
-        samples["size"] = [min(os.stat(path).st_size, 2**32 - 1) for path in paths]
+        sizes, times = zip(*((status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)))
     except OSError as error:
         raise UserError(f"{name} names {error.filename}: {error.strerror}. Restore it, or remove its line.") from None
+    samples["size"] = np.minimum(sizes, 2**32 - 1)
     return Dataset(
         name,
         digest(samples.tobytes(), classes),
@@ -72,6 +73,7 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
         skipped=int((samples["label"] == SKIPPED).sum()),
         unlabelled=int((samples["label"] == UNLABELLED).sum()),
         image_bytes=int(samples["size"].sum(dtype=np.int64)),
+        modified_ns=max(times),
     )
 
 

@@ -16,7 +16,7 @@ from swinvit.data.classes import check_range, sort_classes
 from swinvit.data.dataset import SAMPLE, SKIPPED, UNLABELLED, Dataset, Shard, Strings
 from swinvit.data.scan import Scan
 from swinvit.errors import UserError
-from swinvit.files import atomic, digest, read_json, write_json
+from swinvit.files import atomic, checksum, digest, read_json, write_json
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -119,7 +119,8 @@ def merge_parts(
             "class_counts": counts[2:].tolist(),
             "shards": [asdict(shard) | {"address": _stored_address(shard, folder)} for shard in shards],
         }
-        write_json(partial / MANIFEST, manifest)
+        manifest["files"] = {path.name: checksum(path) for path in sorted(partial.iterdir())}
+        write_json(partial / MANIFEST, manifest | {"checksum": digest(manifest)})
         if classes:
             check_range(
                 read_index(partial, "the data", [shard.address for shard in shards]), len(classes), "its class list"
@@ -138,8 +139,8 @@ def _usable_address(stored: str, folder: Path) -> str:
     return stored
 
 
-def read_index(folder: Path, name: str, addresses: Sequence[str] | None = None) -> Dataset:
-    """`addresses` says where the shards are now, if the user has named them."""
+def read_index(folder: Path, name: str, addresses: Sequence[str] | None = None, check: bool = False) -> Dataset:
+    """`addresses` says where the shards are now, if the user has named them. `check` reads the whole index once."""
     manifest = read_json(folder / MANIFEST, VERSION)
 
     def column(name: str, dtype: Any, rows: int | None = None) -> np.ndarray:
@@ -149,6 +150,11 @@ def read_index(folder: Path, name: str, addresses: Sequence[str] | None = None) 
         return array
 
     try:
+        if manifest.pop("checksum") != digest(manifest):
+            raise ValueError(f"{MANIFEST} fails its checksum")
+        for file, expected in manifest["files"].items() if check else ():
+            if checksum(folder / file) != expected:
+                raise ValueError(f"{file} fails its checksum")
         total, stored = manifest["samples"], manifest["shards"]
         files = list(dict.fromkeys(shard["address"] for shard in stored))
         if addresses is None:
@@ -158,8 +164,6 @@ def read_index(folder: Path, name: str, addresses: Sequence[str] | None = None) 
         if len(addresses) != len(stored):
             raise UserError(f"{folder} indexes {len(stored)} shards, but {name} names {len(addresses)}. Index those.")
         shards = [Shard(**shard | {"address": address}) for shard, address in zip(stored, addresses)]
-        if sum(shard.samples for shard in shards) != total or any(shard.samples < 0 for shard in shards):
-            raise ValueError("the shards' counts do not add up")
         strings = {}
         for text in manifest["columns"]:
             ends = column(f"{text}_ends", np.int64, total)

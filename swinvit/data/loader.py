@@ -14,7 +14,7 @@ from swinvit.data.corpus import Corpus
 from swinvit.data.crops import CROP_DRAWS, evaluation_crop, training_crop
 from swinvit.data.dataset import blocks
 from swinvit.data.decode import BadImage
-from swinvit.data.device import normalize
+from swinvit.data.normalization import normalize
 from swinvit.data.order import split_evenly
 from swinvit.data.randomness import key, uniform
 from swinvit.data.reader import Reader, read_steps

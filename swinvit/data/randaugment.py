@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from scipy.special import ndtri
 from torch import Tensor
 
-from swinvit.data.device import send
+from swinvit.kernels.upload import send
 
 DRAWS_PER_OP = 6
 Operation = Callable[[Tensor, Tensor], Tensor]  # images, and one value for each as [B, 1, 1, 1]

@@ -50,6 +50,12 @@ def sample_names(dataset: Dataset, rows: list[int]) -> list[str]:
     ]
 
 
+def exclusion_text(dataset: Dataset, rows: list[int]) -> str:
+    """One sample a line. A backslash protects a key that would be read as a comment."""
+    names = sample_names(dataset, rows)
+    return "".join(("\\" if name.startswith(("#", "\\")) else "") + f"{name}\n" for name in names)
+
+
 def _spellings(line: str) -> list[tuple[str | None, str]]:
     """(shard, key) as a line may mean them, the most literal first."""
     line = line.removeprefix("\\")

@@ -41,8 +41,11 @@ def _timm_split(folder: Path, wanted: str) -> tuple[list[str], str | None]:
             wanted = next((name for name in splits if name.startswith(wanted[:3]) or len(splits) == 1), wanted)
         if wanted not in splits:
             raise UserError(f"{info} has no split {wanted}; write {folder}#<split>. {nearest(wanted, splits)}")
-        # Joined to the folder, a name from this file can only ever be a path.
-        return expand([str(folder / name) for name in splits[wanted]["filenames"]]), splits[wanted].get("alt_label")
+        # Not through `expand`: a name from a data file is only ever a path, whatever it holds.
+        shards = [str(folder / name) for name in splits[wanted]["filenames"]]
+        if not shards or (missing := next((shard for shard in shards if not os.path.isfile(shard)), None)):
+            raise UserError(f"{info} lists {missing if shards else 'no shard'}, which does not exist. Restore it.")
+        return shards, splits[wanted].get("alt_label")
     except (KeyError, TypeError):
         raise UserError(f"{info} does not list `filenames` under `splits`. Name the shards by a pattern.") from None
 
@@ -104,7 +107,7 @@ def open_source(source: Source, index: Path | None = None, check: bool = True) -
         index = places(source.shards, source.label_field)[-1]
         say(f"Indexing {source.name} into {index}")
         build_index(source.shards, index, source.label_field)
-    dataset = read_index(index, source.name, source.shards)
+    dataset = read_index(index, source.name, source.shards, check)
     if source.shards and [shard_name(s.address) for s in dataset.shards if not s.span] != [
         s.name for s in dataset.shards if not s.span
     ]:

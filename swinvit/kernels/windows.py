@@ -90,9 +90,13 @@ def from_windows(x: Tensor, windows: Windows) -> Tensor:
     return tokens.unflatten(1, (windows.height, windows.width))
 
 
+def relative_bias(table: Tensor, windows: Windows) -> Tensor:
+    """[heads, N, N]. As an embedding, whose gradient is summed in a fixed order."""
+    return F.embedding(lookup(windows, table.device).relative, table).permute(2, 0, 1)
+
+
 def logit_bias(table: Tensor, windows: Windows) -> Tensor:
     """Relative position bias plus shift mask, [1, windows * heads, N, N]."""
-    gather, _, relative, mask = lookup(windows, table.device)
-    bias = F.embedding(relative, table).permute(2, 0, 1)  # [heads, N, N]
-    bias = bias.expand(len(gather) // len(relative), -1, -1, -1) if mask is None else bias + mask[:, None]
+    bias, (gather, _, _, mask) = relative_bias(table, windows), lookup(windows, table.device)
+    bias = bias.expand(len(gather) // bias.shape[1], -1, -1, -1) if mask is None else bias + mask[:, None]
     return bias.flatten(0, 1)[None].contiguous()

@@ -11,7 +11,7 @@ from swinvit.console import warn
 from swinvit.errors import UserError
 from swinvit.models.catalog import adjusted, build
 from swinvit.models.encoder import Encoder
-from swinvit.models.vit import ViT, resize_grid
+from swinvit.models.vit import ViT
 
 
 def resize_bias_table(table: Tensor, rows: int) -> Tensor:
@@ -29,8 +29,9 @@ def _resized(source: Encoder, name: str, tensor: Tensor, wanted: Tensor) -> Tens
     if isinstance(source, ViT) and name == "pos_embed":
         grid = round((wanted.shape[1] - source.prefix) ** 0.5)
         return torch.cat([tensor[:, : source.prefix], source.position_table(grid, grid).flatten(0, 1)[None]], dim=1)
-    if name in ("pos_rows", "pos_columns"):
-        return resize_grid(tensor[:, None], len(wanted), 1)[:, 0]
+    if isinstance(source, ViT) and name in ("pos_rows", "pos_columns"):
+        columns, rows = source.position_table(len(wanted), len(wanted)).chunk(2, dim=-1)
+        return rows[:, 0] if name == "pos_rows" else columns[0]
     raise UserError(
         f"{name} cannot be resized from {list(tensor.shape)} to {list(wanted.shape)}. Keep the weights' size."
     )

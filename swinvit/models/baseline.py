@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Self
 
+import numpy as np
 from torch import Tensor, nn
 
 from swinvit.errors import UserError
@@ -40,10 +41,10 @@ class Baseline(Encoder):
         self.feature_dim = self.net.head_hidden_size
         self.head_name = f"net.{self.net.pretrained_cfg['classifier']}"
 
-    def features(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
+    def features(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
         return self.net.forward_head(self.net.forward_features(images), pre_logits=True).flatten(1)
 
-    def forward(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
+    def forward(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
         return self.net(images)
 
     def train(self, mode: bool = True) -> Self:

@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swinvit.kernels.upload import send
+from swinvit.models.layers import Path, Paths
+
 if TYPE_CHECKING:
     from swinvit.models.card import Card
+
+WORTH_SKIPPING = 0.1  # below this drop-path rate, picking out the kept samples costs about what it saves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,29 +33,37 @@ class Encoder(nn.Module):
     feature_dim: int
     head_name = "head"
     branches = 0
+    skips_dropped = True  # turned off for compiled blocks, which want one batch size
 
-    def tokens(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
+    def tokens(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
         """The normalised last layer, [B, N, feature_dim]. `patches` [B, kept] lists the only patches to look at."""
         raise NotImplementedError
 
-    def features(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
+    def features(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
         """What the head reads, [B, feature_dim]."""
         return self.tokens(images, draws, patches).mean(1)
 
-    def forward(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
+    def forward(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
         return self.classifier(self.features(images, draws, patches))
 
     @property
     def classifier(self) -> nn.Module:
         return self.get_submodule(self.head_name)
 
-    def path_factors(self, images: Tensor, draws: Tensor | None) -> list[Tensor | None]:
-        """For each block, [2, B]: 0 where a branch is dropped and 1 / (1 - rate) where it is kept."""
-        blocks = self.branches // 2
+    def paths(self, images: Tensor, draws: np.ndarray | None) -> list[Paths]:
+        """For each block. They are worked out on the host, which is what lets a dropped sample's work be skipped."""
         if not (self.training and self.config.drop_path):
-            return [None] * blocks
-        if draws is None:
-            draws = torch.rand(len(images), self.branches, device=images.device)
-        rates = torch.linspace(0, self.config.drop_path, blocks, device=images.device).view(-1, 1, 1)
-        factors = (draws.T.reshape(blocks, 2, -1) >= rates) / (1 - rates)
-        return list(factors.contiguous())
+            return [(None, None)] * (self.branches // 2)
+        draws = torch.rand(len(images), self.branches).numpy() if draws is None else draws
+        rates = np.linspace(0, self.config.drop_path, self.branches // 2).repeat(2)
+        factors = (rates[:, None] <= draws.T) / (1 - rates[:, None])
+        kept_first = np.argsort(factors == 0, kind="stable")
+        sent_factors, sent_order, paths = send(factors, images.device), send(kept_first, images.device), []
+        for branch, rate in enumerate(rates):
+            if self.skips_dropped and rate >= WORTH_SKIPPING:
+                # At least one, so that every weight has a gradient on every rank.
+                samples = sent_order[branch, : max(1, np.count_nonzero(factors[branch]))]
+                paths.append(Path(sent_factors[branch].index_select(0, samples), samples))
+            else:
+                paths.append(Path(sent_factors[branch]))
+        return list(zip(paths[::2], paths[1::2]))

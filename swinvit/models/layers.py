@@ -1,6 +1,7 @@
 """The parts that ViT, Swin and the text decoder share. Attribute names are timm's."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,9 +28,28 @@ class LayerScale(nn.Module):
         return x * self.gamma
 
 
-def residual(x: Tensor, branch: Tensor, scale: Tensor | None) -> Tensor:
-    """x + branch, where `scale` is each sample's drop-path factor."""
-    return x + branch if scale is None else torch.addcmul(x, branch, scale.view(-1, *[1] * (x.ndim - 1)))
+class Path(NamedTuple):
+    """Drop-path for one residual branch: a factor for each sample, or for each of the only `samples` that take it."""
+
+    factors: Tensor
+    samples: Tensor | None = None
+
+
+Paths = tuple[Path | None, Path | None]
+
+
+def residual(x: Tensor, branch: Callable[[Tensor], Tensor], path: Path | None, first_only: bool = False) -> Tensor:
+    """x + branch(x). With `first_only` the branch returns just the first token, and so does this."""
+    change = branch(x if path is None or path.samples is None else x.index_select(0, path.samples))
+    x = x[:, :1] if first_only else x
+    if path is None:
+        return x + change
+    factors = path.factors.view(-1, *[1] * (x.ndim - 1))
+    return (
+        torch.addcmul(x, change, factors)
+        if path.samples is None
+        else x.index_add(0, path.samples, (change * factors).to(x.dtype))
+    )
 
 
 class Block(nn.Module):
@@ -43,12 +63,11 @@ class Block(nn.Module):
         self.norm2, self.mlp = nn.LayerNorm(dim, eps), Mlp(dim, mlp_ratio, dropout)
         self.ls1, self.ls2 = (LayerScale(dim, layer_scale) if layer_scale else nn.Identity() for _ in range(2))
 
-    def forward(self, x: Tensor, paths: Tensor | None = None, **attention: Any) -> Tensor:
-        """`paths` [2, B] holds the drop-path factors of the two branches."""
-        first, second = (None, None) if paths is None else paths
-        attended = self.ls1(self.attn(self.norm1(x), **attention))
-        x = residual(x[:, :1] if attention.get("first_only") else x, attended, first)
-        return residual(x, self.ls2(self.mlp(self.norm2(x))), second)
+    def forward(self, x: Tensor, paths: Paths = (None, None), **options: Any) -> Tensor:
+        x = residual(
+            x, lambda x: self.ls1(self.attn(self.norm1(x), **options)), paths[0], options.get("first_only", False)
+        )
+        return residual(x, lambda x: self.ls2(self.mlp(self.norm2(x))), paths[1])
 
 
 class PatchProjection(nn.Conv2d):

@@ -4,14 +4,15 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from swinvit.kernels.windows import Windows, from_windows, logit_bias, to_windows
+from swinvit.kernels.windows import Windows, from_windows, logit_bias, relative_bias, to_windows
 from swinvit.models.attention import Attention
 from swinvit.models.encoder import Encoder, EncoderConfig
-from swinvit.models.layers import Block, Head, PatchProjection, init_dense_layers
+from swinvit.models.layers import Block, Head, PatchProjection, Paths, init_dense_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,12 +42,19 @@ class WindowAttention(Attention):
     def __init__(self, dim: int, heads: int, window: int, shifted: bool, **options: Any) -> None:
         super().__init__(dim, heads, **options)
         self.window, self.shifted = window, shifted
+        self.fused = False  # set from outside, where the kernel has been checked
         self.relative_position_bias_table = nn.Parameter(torch.randn((2 * window - 1) ** 2, heads) * 0.02)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         windows = Windows.over(x.shape[1], x.shape[2], self.window, self.shifted)
-        bias = logit_bias(self.relative_position_bias_table, windows)
-        return from_windows(super().forward(to_windows(x, windows), mask=bias), windows)
+        table = self.relative_position_bias_table
+        if not self.fused:
+            return from_windows(super().forward(to_windows(x, windows), mask=logit_bias(table, windows)), windows)
+        qkv = self.qkv(x)
+        padding = qkv.new_zeros(qkv.shape[-1]) if self.qkv.bias is None else self.qkv.bias.to(qkv.dtype)
+        bias = relative_bias(table, windows).float()
+        out = torch.ops.swinvit.window_attention(qkv, padding, bias, windows.window, windows.shift, self.scale)
+        return self.proj_drop(self.proj(out))
 
 
 class PatchMerging(nn.Module):
@@ -82,10 +90,10 @@ class Stage(nn.Module):
             )
             self.blocks.append(Block(dim, attention, config.mlp_ratio, config.dropout, config.norm_eps))
 
-    def forward(self, x: Tensor, factors: list[Tensor | None]) -> Tensor:
+    def forward(self, x: Tensor, paths: list[Paths]) -> Tensor:
         x = self.downsample(x)
-        for block, paths in zip(self.blocks, factors):
-            x = block(x, paths)
+        for block, own in zip(self.blocks, paths):
+            x = block(x, own)
         return x
 
 
@@ -106,8 +114,8 @@ class Swin(Encoder):
         self.head = nn.ModuleDict({"fc": head})
         init_dense_layers(self, config.weight_init)
 
-    def tokens(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
-        x, factors = self.pos_drop(self.patch_embed(images)), self.path_factors(images, draws)
+    def tokens(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
+        x, paths = self.pos_drop(self.patch_embed(images)), self.paths(images, draws)
         for stage, depth in zip(self.layers, self.config.depth):
-            x, factors = stage(x, factors[:depth]), factors[depth:]
+            x, paths = stage(x, paths[:depth]), paths[depth:]
         return self.norm(x).flatten(1, 2)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -111,7 +112,7 @@ class ViT(Encoder):
         table = torch.cat([columns[None].expand(grid, -1, -1), rows[:, None].expand(-1, grid, -1)], dim=-1)
         return resize_grid(table, height, width)
 
-    def _encode(self, images: Tensor, draws: Tensor | None, patches: Tensor | None, first_only: bool) -> Tensor:
+    def _encode(self, images: Tensor, draws: np.ndarray | None, patches: Tensor | None, first_only: bool) -> Tensor:
         x = self.patch_embed(images)
         x = (x + self.position_table(*x.shape[1:3])).flatten(1, 2)
         if patches is not None:
@@ -120,14 +121,14 @@ class ViT(Encoder):
             token = self.cls_token + self.pos_embed[:, :1] if self.config.positions == "learned" else self.cls_token
             x = torch.cat([token.expand(len(x), -1, -1), x], dim=1)
         x = self.pos_drop(x)
-        for block, paths in zip(self.blocks, self.path_factors(images, draws)):
+        for block, paths in zip(self.blocks, self.paths(images, draws)):
             x = block(x, paths, first_only=first_only and block is self.blocks[-1])
         return self.norm(x)
 
-    def tokens(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
+    def tokens(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
         return self._encode(images, draws, patches, first_only=False)
 
-    def features(self, images: Tensor, draws: Tensor | None = None, patches: Tensor | None = None) -> Tensor:
+    def features(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
         # Where only the class token is read, only it goes through the last block.
         x = self._encode(images, draws, patches, first_only=bool(self.prefix))
         return self.pre_logits(self.attn_pool(x) if self.config.pool == "attention" else x.mean(1))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from swinvit import checkpoints
 from swinvit.errors import UserError
-from swinvit.files import read_json
+from swinvit.files import checksum, read_json
 from swinvit.models import timm_format, transformers_format
 from swinvit.models.baseline import BaselineConfig
 from swinvit.models.card import Card
@@ -74,7 +74,7 @@ def read_weights(weights: str | Path, ema: bool = False) -> tuple[Card, State]:
         state = {name: tensor for name, tensor in stored.items() if not name.startswith("objective.")}
     if not (folder / file).exists():
         raise UserError(f"{text} has no moving average of the weights. Leave out --ema, or train with train.ema.")
-    found = {"weights": source, "checksum": checkpoints.checksum(folder / file)}
+    found = {"weights": source, "checksum": checksum(folder / file)}
     return replace(card, origin=card.origin | found), state
 
 

@@ -17,7 +17,7 @@ FIELDS = {
     for key, field in type(outer.default).model_fields.items()
 }
 _EITHER = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
-_MAPPINGS = ("transfer.tasks.", "transfer.options.")
+_MAPPINGS = ("model.arguments.", "transfer.tasks.", "transfer.options.")
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -109,6 +109,10 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
 def settings_of(recipe: Recipe) -> dict[str, Any]:
     """The recipe as dotted keys with JSON values."""
     return dict(flatten(recipe.model_dump(mode="json")))
+
+
+def with_overrides(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    return with_settings(recipe, {key: value for text in overrides for key, value in _parse_override(text).items()})
 
 
 def with_settings(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:

@@ -71,6 +71,8 @@ class Model(Section):
     """Factor on attention logits; one over the root of the head width if unset."""
     weight_init: Literal["normal", "xavier"] | None = None
     """Matrices start normal with deviation 0.02 (timm, and the default) or Xavier-uniform (big_vision)."""
+    arguments: dict[str, Any] = {}
+    """For a `timm:` baseline, further arguments of timm's `create_model`."""
     dropout: Rate = 0.0
     """After the position embedding and every dense layer of a block but the qkv projection."""
     attention_dropout: Rate = 0.0
@@ -85,7 +87,7 @@ class Data(Section):
     train: Address | None = None
     """A packed folder, an index, shards, a folder of class folders, or a `path,label` list."""
     val: Address | None = None
-    """The same for validation. If unset, the split that `pack --holdout` left in `data.train`, if any."""
+    """The same for validation. If unset, the split that `pack --holdout` left in `data.train`; `none` for none."""
     index: str | None = None
     """The folder given to `swinvit index --out`, where `data.train` names the shards themselves."""
     classes: str | None = None

@@ -41,6 +41,8 @@ def with_weights_inputs(recipe: Recipe) -> Recipe:
 def build_model(recipe: Recipe, classes: list[str]) -> Encoder:
     settings = recipe.model
     changes = settings.model_dump(exclude={"name", "init", "init_head", "head_bias"}, exclude_none=True)
+    if not settings.arguments:
+        del changes["arguments"]
     changes["image_size"] = recipe.data.image_size
     if settings.init:
         source = load_model(settings.init)

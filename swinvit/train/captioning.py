@@ -12,8 +12,8 @@ from torch import Tensor
 from swinvit.data.batches import Batch
 from swinvit.data.corpus import Corpus
 from swinvit.data.decode import decodes
-from swinvit.data.device import send
 from swinvit.errors import UserError
+from swinvit.kernels.upload import send
 from swinvit.models.cost import block_shapes
 from swinvit.models.encoder import Encoder
 from swinvit.models.text import Decoder
@@ -70,7 +70,7 @@ class Captioning(Objective):
     def largest_inputs(self, count: int, image_size: int, device: torch.device, width: int = 1) -> tuple[Any, ...]:
         return super().largest_inputs(count, image_size, device, self.max_tokens)
 
-    def forward(self, images: Tensor, draws: Tensor | None, patches: Tensor | None, *targets: Tensor) -> Tensor:
+    def forward(self, images: Tensor, draws: np.ndarray | None, patches: Tensor | None, *targets: Tensor) -> Tensor:
         tokens, weights = targets
         before = F.pad(tokens[:, :-1], (1, 0), value=self.end)
         logits = self.decoder(before, self.model.tokens(images, draws, patches), valid=weights > 0)

@@ -18,10 +18,11 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import clear_environment
 from torch import Tensor, nn
 
-from swinvit.console import warn
+from swinvit.console import say, warn
 from swinvit.models.layers import Block
 from swinvit.recipe.schema import Recipe
 from swinvit.train.fragments import Fragment, Piece
+from swinvit.train.fusing import fuse_windows
 from swinvit.train.layout import Layout, bucket_elements
 from swinvit.train.muon import Orthogonalizer
 from swinvit.train.objectives import Objective
@@ -54,6 +55,9 @@ def _deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
         # One sub-group for each parameter group, so that Muon sees all of a rank's fragments at once.
         zero |= {"sub_group_size": 2 * parameters, "stage3_prefetch_bucket_size": bucket}
         zero |= {"stage3_param_persistence_threshold": 10_000, "stage3_max_live_parameters": 4 * bucket}
+        # That option replaces F.linear for the whole process, with one that adds the bias in place. Selective
+        # activation checkpointing then adds it twice.
+        zero["memory_efficient_linear"] = False
     if layout.offload:
         host = {"device": "cpu", "pin_memory": layout.on_gpu}
         zero |= {"offload_optimizer": host} | ({"offload_param": host} if layout.zero == 3 else {})
@@ -108,6 +112,10 @@ class Engine:
         self.optimizer = Update(groups, recipe.optim, self.guard, recipe.train.ema)
         self.optimizer.grad_norm = lambda: self.backend.optimizer._global_grad_norm if layout.zero else self._norm
 
+        if layout.on_gpu and recipe.train.fused_windows:
+            sizes = [recipe.data.image_size, *(stage.image_size for stage in recipe.ramp.stages if stage.image_size)]
+            if outcome := fuse_windows(objective.model, sizes, layout, ranks.device):
+                say(outcome, every_rank="reference:" in outcome)
         prepare_blocks(objective, recipe)
         objective.forward = layout.autocast()(objective.forward)  # type: ignore[method-assign]
         self._prepare(recipe)

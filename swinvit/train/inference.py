@@ -12,7 +12,7 @@ from swinvit.data.corpus import Split
 from swinvit.data.loader import default_workers, load_rows
 from swinvit.data.order import split_evenly
 from swinvit.data.reader import Reader
-from swinvit.errors import UserError
+from swinvit.errors import Diverged
 from swinvit.models.encoder import Encoder
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.ranks import Ranks
@@ -50,7 +50,7 @@ class Runner:
 
         top = self.apply(best, split.reader, split.rows)
         if (top < 0).any():
-            raise UserError("The model's output is not finite, so it has no accuracy. Use an earlier checkpoint.")
+            raise Diverged("The model's output is not finite, so it has no accuracy. Use an earlier checkpoint.")
         return top
 
 

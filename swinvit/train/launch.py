@@ -58,6 +58,7 @@ def _announce(run: Session, resumed: bool) -> None:
             step=run.start,
             total=corpus.schedule.total,
             resumed=resumed,
+            cwd=os.getcwd(),
             job=os.environ.get("SLURM_JOB_ID"),
             **facts,
             software=hardware.software(),

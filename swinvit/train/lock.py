@@ -12,11 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
 from swinvit.console import say
 from swinvit.errors import UserError
 from swinvit.files import write_json
+from swinvit.processes import birth_of
 
 BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 45.0
@@ -26,15 +25,7 @@ def _whoami() -> dict[str, Any]:
     # Process numbers can be compared only within one boot and one container.
     machine = [Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/pid")]
     job = {"job": os.environ.get("SLURM_JOB_ID"), "restart": os.environ.get("SLURM_RESTART_COUNT", "0")}
-    return {"host": socket.gethostname(), "machine": machine, "pid": os.getpid(), "born": _birth(os.getpid()), **job}
-
-
-def _birth(pid: int) -> int | None:
-    """In tenths of a second since boot, which a change of the clock does not move."""
-    with suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
-            return round((process.create_time() - psutil.boot_time()) * 10)
-    return None
+    return {"host": socket.gethostname(), "machine": machine, "pid": os.getpid(), "born": birth_of(os.getpid()), **job}
 
 
 def _newest(folder: Path) -> int:
@@ -50,7 +41,7 @@ def _known_alive(holder: dict[str, Any]) -> bool | None:
     me = _whoami()
     if holder.get("released") or (me["job"] and holder.get("job") == me["job"] and holder["restart"] != me["restart"]):
         return False
-    return _birth(holder["pid"]) == holder["born"] if holder.get("machine") == me["machine"] else None
+    return birth_of(holder["pid"]) == holder["born"] if holder.get("machine") == me["machine"] else None
 
 
 def is_held(run: Path) -> bool:

@@ -32,14 +32,16 @@ def optimizer_elements(model: nn.Module, recipe: Recipe) -> int:
 
 
 def state_bytes(model: nn.Module, recipe: Recipe, zero: int, world: int, offload: bool = False) -> StateBytes:
-    """On each rank's device, when the gradients are complete and the optimiser is about to step."""
+    """On each rank's device, at the point of a step where it holds the most gradients."""
     whole, moments = 4 * sum(weight.numel() for weight in model.parameters()), 4 * optimizer_elements(model, recipe)
     if zero == 0:
         return StateBytes(whole, whole, moments)
     part, bucket = 0 if offload else whole // world, 4 * bucket_elements(whole // 4)
-    # DeepSpeed keeps a master copy of its partition, even of fp32 weights.
-    optimizer = 0 if offload else part + moments // world
-    return StateBytes(whole if zero < 3 else part, (whole if zero == 1 else part) + bucket * (zero == 3), optimizer)
+    optimizer = 0 if offload else moments // world
+    if zero == 3:
+        return StateBytes(part, part + bucket, optimizer)
+    # These stages keep a master copy of their partition, even of fp32 weights.
+    return StateBytes(whole, whole if zero == 1 else part + bucket, optimizer + part)
 
 
 def largest_that_fits(share: int, unit: int, fits: Callable[[int], bool]) -> int:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from swinvit.data.batches import Batch, sparse_targets
 from swinvit.data.corpus import Corpus
-from swinvit.data.device import send
 from swinvit.data.randomness import key, uniform
+from swinvit.kernels.upload import send
 from swinvit.models.encoder import Encoder
 from swinvit.recipe.schema import Train
 from swinvit.train.inference import Runner, accuracy
@@ -38,7 +38,7 @@ class Objective(nn.Module):
         seed, config, device = corpus.recipe.train.seed, self.model.config, batch.images.device
         draws = patches = None
         if config.drop_path:
-            draws = send(uniform(key(seed, "drop path", batch.step), batch.positions, self.model.branches), device)
+            draws = uniform(key(seed, "drop path", batch.step), batch.positions, self.model.branches)
         if dropped := corpus.schedule.patch_drop(batch.step):
             size = batch.images.shape[-1]
             ranks = uniform(key(seed, "patches", batch.step), batch.positions, config.kept_patches(size))
@@ -74,7 +74,7 @@ class Classification(Objective):
     def targets(self, corpus: Corpus, batch: Batch) -> tuple[Tensor, Tensor]:
         return sparse_targets(corpus.dataset, batch, sum_to_one=not self.sigmoid)
 
-    def forward(self, images: Tensor, draws: Tensor | None, patches: Tensor | None, *targets: Tensor) -> Tensor:
+    def forward(self, images: Tensor, draws: np.ndarray | None, patches: Tensor | None, *targets: Tensor) -> Tensor:
         labels, weights = targets
         return classification_loss(
             self.model(images, draws, patches), labels, weights, self.sigmoid, self.smoothing

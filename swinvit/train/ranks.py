@@ -93,6 +93,10 @@ def join() -> Ranks:
             raise UserError(f"{socket.gethostname()} has {torch.cuda.device_count()} GPUs, too few for its processes.")
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
+    elif "SLURM_JOB_ID" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES") and os.path.exists("/dev/nvidiactl"):
+        raise UserError(
+            f"This job has GPUs on {socket.gethostname()}, but torch cannot use them. Check its CUDA build."
+        )
     if world == 1:
         _refuse_lone_process()
         return Ranks(device=device)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from swinvit.models.encoder import Encoder
 from swinvit.models.layers import Block
 from swinvit.recipe.schema import Recipe
 
@@ -47,5 +48,8 @@ def prepare_blocks(model: nn.Module, recipe: Recipe, backend: Any = "inductor") 
     checkpoint_blocks(model, recipe.parallel.activation_checkpointing)
     if recipe.train.compile:
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MAX_GRAPHS
+        for part in model.modules():
+            if isinstance(part, Encoder):
+                part.skips_dropped = False
         for block in blocks_of(model):
             block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False, backend=backend)

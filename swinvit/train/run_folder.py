@@ -34,14 +34,20 @@ def without_credentials(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
+def training_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Those that decide the weights."""
+    return {k: v for k, v in settings.items() if k not in LAYOUT_KEYS and not k.startswith(LAYOUT_SECTIONS)}
+
+
 def differences(manifest: dict[str, Any], recipe: Recipe, identity: dict[str, Any]) -> list[str]:
     # Through the schema, so that a key added since has its default.
-    before = settings_of(validate(manifest["recipe"], "The checkpoint's recipe")) | manifest["identity"]
-    now = without_credentials(settings_of(recipe)) | identity
+    before = (
+        training_settings(settings_of(validate(manifest["recipe"], "The checkpoint's recipe"))) | manifest["identity"]
+    )
+    now = without_credentials(training_settings(settings_of(recipe))) | identity
+    keys = dict.fromkeys([*now, *before])
     return [
-        f"  {key}: {json.dumps(before.get(key))} -> {json.dumps(value)}"
-        for key, value in now.items()
-        if value != before.get(key) and key not in LAYOUT_KEYS and not key.startswith(LAYOUT_SECTIONS)
+        f"  {k}: {json.dumps(before.get(k))} -> {json.dumps(now.get(k))}" for k in keys if now.get(k) != before.get(k)
     ]
 
 

@@ -12,7 +12,7 @@ from swinvit import checkpoints
 from swinvit.data.batches import BadSamples
 from swinvit.data.corpus import Corpus
 from swinvit.data.loader import default_workers
-from swinvit.errors import UserError
+from swinvit.errors import Diverged
 from swinvit.models.card import Card
 from swinvit.models.encoder import Encoder
 from swinvit.models.weights import read_weights
@@ -148,7 +148,7 @@ class Session:
         guard = self.engine.guard.read()
         if guard["most_skipped_in_a_row"] >= self.recipe.train.max_skipped:
             self.saver.wait()
-            raise UserError(
+            raise Diverged(
                 f"The gradient was not finite for {guard['most_skipped_in_a_row']:.0f} steps in a row. The last good "
                 "checkpoint is kept: branch from it with run.branch_from and a lower optim.lr or another train.seed."
             )

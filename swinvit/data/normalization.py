@@ -1,4 +1,4 @@
-"""Moving small arrays and batches to the device without making the host wait for it."""
+"""From uint8 pixels to what a model is given."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,11 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-
-def send(array: np.ndarray, device: torch.device) -> Tensor:
-    """Floats go as fp32. A copy from pageable memory would block until the device has caught up."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array, np.float32 if array.dtype == np.float64 else None))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+from swinvit.kernels.upload import send
 
 
 @lru_cache(maxsize=8)

@@ -1,0 +1,199 @@
+"""Gathering runs' transfer results into the table that the page, the CSV file and the LaTeX file all show."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from swinvit import checkpoints
+from swinvit.errors import UserError
+from swinvit.files import read_json, read_records
+from swinvit.train.run_folder import training_settings
+from swinvit.transfer.names import VTAB, VTAB_GROUPS, canonical
+
+Entry = dict[str, Any]
+
+
+class Line(NamedTuple):
+    protocol: str
+    setting: str
+    task: str
+
+
+@dataclass
+class Run:
+    """`entries` are all its results, each with the `origin` of its weights."""
+
+    name: str
+    entries: list[Entry]
+    step: int | None  # the table shows this one
+    origin: dict[str, Any]
+    settings: dict[str, Any] = field(default_factory=dict)
+    expected: list[tuple[str, str]] = field(default_factory=list)  # (protocol, task) that were scheduled at `step`
+    validation: list[tuple[int, float]] = field(default_factory=list)
+
+    def at(self, line: Line) -> Entry | None:
+        return next((e for e in self.entries if line_of(e) == line and e["origin"].get("step") == self.step), None)
+
+
+def line_of(entry: Entry) -> Line:
+    return Line(entry["protocol"], entry["setting"], entry["task"])
+
+
+def _with_summaries(entries: list[Entry]) -> list[Entry]:
+    """Adds ImageNet's ReaL score, and VTAB's means where every one of their 19 tasks has run."""
+    added, vtab = [], dict[tuple[str, str], dict[str, Entry]]()
+    for entry in entries:
+        if "real_top1" in entry["seeds"][0]:
+            clean = [seed["clean"] for seed in entry["seeds"] if "real_top1" in seed.get("clean", {})]
+            real = {"task": f"{entry['task']} ReaL", "metric": "real_top1", "clean": _real(clean) if clean else None}
+            added.append(entry | real | _real(entry["seeds"]))
+        if entry["protocol"] == "vtab":
+            vtab.setdefault((entry["origin"]["checksum"], entry["setting"]), {})[canonical(entry["task"])] = entry
+    for tasks in (tasks for tasks in vtab.values() if set(VTAB) <= tasks.keys()):
+        for name, group in {
+            "VTAB mean": VTAB,
+            **{f"VTAB {kind}": names for kind, names in VTAB_GROUPS.items()},
+        }.items():
+            members = [tasks[task] for task in group]
+            means = [statistics.fmean(seed["top1"] for seed in seeds) for seeds in zip(*(m["seeds"] for m in members))]
+            spread = {"mean": statistics.fmean(means), "std": statistics.stdev(means) if means[1:] else None}
+            added.append(
+                members[0] | spread | {"task": name, "n": sum(m["n"] for m in members), "clean": None, "splits": {}}
+            )
+    return entries + added
+
+
+def _real(seeds: list[dict[str, Any]]) -> dict[str, Any]:
+    values = [seed["real_top1"] for seed in seeds]
+    return {
+        "n": seeds[0]["real_n"],
+        "mean": statistics.fmean(values),
+        "std": statistics.stdev(values) if values[1:] else None,
+    }
+
+
+def _read_run(path: Path, name: str) -> Run:
+    files = [path] if path.is_file() else [*path.glob("results.json"), *sorted(path.glob("transfer/**/results.json"))]
+    saved, entries = checkpoints.list_checkpoints(path), []
+    if not files and not saved:
+        raise UserError(
+            f"{path} holds neither a run nor a results.json. Give a run folder, or the --out of `transfer`."
+        )
+    for file in files:
+        stored = read_json(file, 1)
+        entries += [entry | {"origin": stored["origin"], "file": str(file)} for entry in stored["results"]]
+    manifests = [checkpoints.read_manifest(checkpoint) for checkpoint in saved]
+    # The last step that has results or should have, so that a failed job is never covered by an older number.
+    origins = [entry["origin"] for entry in entries] + [m["card"]["origin"] for m in manifests if m["transfer"]]
+    origin = max(origins or [manifests[-1]["card"]["origin"]], key=lambda origin: origin.get("step") or 0)
+    run = Run(name, _with_summaries(entries), origin.get("step"), origin)
+    for manifest in manifests:
+        run.settings = training_settings(manifest["recipe"])
+        tasks = [key.removeprefix("transfer.tasks.") for key in manifest["recipe"] if key.startswith("transfer.tasks.")]
+        if manifest["step"] == run.step:
+            run.expected = [(protocol, task) for protocol in manifest["transfer"] for task in tasks]
+    run.validation = (
+        [(r["step"], r["val_top1"]) for r in read_records(path / "metrics.jsonl") if "val_top1" in r] if saved else []
+    )
+    return run
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """Each is called by as much of its path as tells it from the others."""
+    paths = list(dict.fromkeys(path.absolute() for path in paths))
+    depth = next(d for d in range(1, 4096) if len({path.parts[-d:] for path in paths}) == len(paths))
+    return [_read_run(path, "/".join(path.parts[-depth:])) for path in paths]
+
+
+def lines_of(runs: Sequence[Run]) -> list[Line]:
+    lines = dict.fromkeys(line_of(entry) for run in runs for entry in run.entries)
+    have = {(line.protocol, line.task) for line in lines}
+    lines |= {
+        Line(protocol, "", task): None
+        for run in runs
+        for protocol, task in run.expected
+        if (protocol, task) not in have
+    }
+    settings = list(dict.fromkeys(line[:2] for line in lines))
+    return sorted(lines, key=lambda line: settings.index(line[:2]))
+
+
+def percent(figures: dict[str, Any] | None, plus_minus: str = " ± ") -> str:
+    if figures is None:
+        return "missing"
+    return f"{100 * figures['mean']:.2f}" + (
+        f"{plus_minus}{100 * figures['std']:.2f}" if figures["std"] is not None else ""
+    )
+
+
+def csv_rows(runs: Sequence[Run]) -> list[list[Any]]:
+    about = ["step", "flop", "weights", "checksum", "data", "data_fingerprint", "exclusion_list", "exclusion_digest"]
+    figures = ["n", "mean", "std"]
+    rows: list[list[Any]] = [
+        [
+            "run",
+            *Line._fields,
+            "status",
+            "metric",
+            "seeds",
+            *figures,
+            *(f"clean_{f}" for f in figures),
+            *about,
+            "test_data",
+            "test_fingerprint",
+        ]
+    ]
+    for run in runs:
+        for line in lines_of(runs):
+            if entry := run.at(line):
+                test, clean = entry["splits"].get("test", {}), entry["clean"] or {}
+                values = [entry["metric"], len(entry["seeds"]), *map(entry.get, figures), *map(clean.get, figures)]
+                rows.append(
+                    [
+                        run.name,
+                        *line,
+                        "done",
+                        *values,
+                        *map(entry["origin"].get, about),
+                        test.get("data"),
+                        test.get("fingerprint"),
+                    ]
+                )
+            else:
+                rows.append([run.name, *line, "missing", *[None] * (len(rows[0]) - 5)])
+    return rows
+
+
+_LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}"}
+
+
+def latex(runs: Sequence[Run]) -> str:
+    """Needs booktabs. Accuracy on the clean test set follows in brackets where it differs."""
+
+    def text(value: str) -> str:
+        return value.translate(str.maketrans(_LATEX))
+
+    def cell(entry: Entry | None) -> str:
+        clean = entry and entry["clean"] and entry["clean"]["n"] < entry["n"]
+        return percent(entry, r" $\pm$ ") + (f" ({100 * entry['clean']['mean']:.2f})" if entry and clean else "")
+
+    rows = [["Task", "Protocol", "$n$", *(text(run.name) for run in runs)]]
+    for line in lines_of(runs):
+        entries = [run.at(line) for run in runs]
+        sizes = "/".join(dict.fromkeys(str(entry["n"]) for entry in entries if entry))
+        rows.append([text(line.task), text(f"{line.protocol} {line.setting}".strip()), sizes, *map(cell, entries)])
+    rows.append(
+        [
+            "Pretraining compute",
+            "FLOP",
+            "",
+            *(f"{run.origin['flop']:.2e}" if run.origin.get("flop") else "unknown" for run in runs),
+        ]
+    )
+    head, *body, foot = (" & ".join(row) + r" \\" for row in rows)
+    frame = [rf"\begin{{tabular}}{{llr{'r' * len(runs)}}}", r"\toprule", head, r"\midrule", *body, r"\midrule", foot]
+    return "\n".join([*frame, r"\bottomrule", r"\end{tabular}", ""])

@@ -1,0 +1,31 @@
+"""The options of `swinvit transfer`, which a recipe gives as `transfer.options`. Imports nothing heavy."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt, ValidationError
+
+from swinvit.errors import UserError
+from swinvit.recipe.loading import explain
+from swinvit.recipe.schema import Section
+
+FROZEN = ("fewshot", "knn", "linear")
+PROTOCOLS = (*FROZEN, "finetune", "vtab")
+
+
+class Options(Section):
+    rule: Literal["vit", "bit", "swin"] = "vit"
+    seeds: PositiveInt | None = None  # 3 on frozen features and 1 for fine-tuning
+    shots: list[PositiveInt] = [1, 5, 10, 25]  # noqa: RUF012
+    lr: list[PositiveFloat] = []  # noqa: RUF012
+    set: list[str] = []  # noqa: RUF012
+    leaks: Path | None = None
+    features: Path | None = None
+    ema: bool = False
+
+
+def options_from(given: dict[str, Any], source: str) -> Options:
+    try:
+        return Options.model_validate({name: value for name, value in given.items() if value is not None})
+    except ValidationError as error:
+        raise UserError(f"{source}: {explain(error, depth=1)}") from None

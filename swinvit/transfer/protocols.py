@@ -1,0 +1,171 @@
+"""Running protocols on tasks, and writing results.json."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swinvit.console import warn
+from swinvit.data.corpus import Split
+from swinvit.errors import UserError
+from swinvit.files import read_json, write_json
+from swinvit.models.encoder import Encoder
+from swinvit.models.weights import load_model
+from swinvit.processes import ArrayTask, StopSignals
+from swinvit.recipe.loading import settings_of
+from swinvit.train.inference import Runner
+from swinvit.train.ranks import join
+from swinvit.train.run_folder import training_settings
+from swinvit.transfer import probes
+from swinvit.transfer.features import Features
+from swinvit.transfer.finetune import Finetuning
+from swinvit.transfer.names import MEAN_PER_CLASS, canonical
+from swinvit.transfer.options import FROZEN, Options
+from swinvit.transfer.scoring import clean_rows, score
+from swinvit.transfer.tasks import Task, as_vtab, open_task, parse_all
+
+VERSION = 1
+RESULTS = "results.json"
+Entry = dict[str, Any]
+Outcome = tuple[str, list[np.ndarray], dict[str, Any]]  # the setting, each seed's top classes, and details
+
+
+def _top(scores: Tensor) -> np.ndarray:
+    return scores.topk(min(5, scores.shape[1])).indices.cpu().numpy()
+
+
+def _frozen(protocol: str, task: Task, features: Features, options: Options) -> Iterator[Outcome]:
+    def pair(split: Split) -> tuple[Tensor, Tensor]:
+        values = features.of(split)
+        return values, torch.from_numpy(split.labels[:, 0]).to(values.device)
+
+    test, classes, seeds = features.of(task.test), len(task.classes), range(options.seeds or 3)
+    if protocol == "knn":
+        yield f"k={probes.NEIGHBOURS}", [_top(probes.nearest_neighbours(*pair(task.pool), classes, test))], {}
+    elif protocol == "linear":
+        train, val = pair(task.train), pair(task.val)
+        scores, rates = zip(*(probes.linear(*train, classes, *val, test, seed) for seed in seeds))
+        yield "", list(map(_top, scores)), {"lr": rates}
+    else:
+        labels = task.pool.labels[:, 0]
+        fewest = np.unique(labels, return_counts=True)[1].min()
+        if beyond := [shots for shots in options.shots if shots > fewest]:
+            warn(f"A class of {task.name} has only {fewest} training images, so it has no {beyond}-shot result.")
+        chosen = {
+            shots: [probes.support(labels, shots, seed) for seed in seeds] for shots in options.shots if shots <= fewest
+        }
+        needed = np.unique(np.concatenate([np.empty(0, int), *(rows for each in chosen.values() for rows in each)]))
+        values, targets = pair(task.pool.take(needed))
+        for shots, supports in chosen.items():
+            picks = [torch.from_numpy(needed.searchsorted(rows)) for rows in supports]
+            yield f"{shots}-shot", [_top(probes.ridge(values[at], targets[at], classes, test)) for at in picks], {}
+
+
+def _entry(task: Task, protocol: str, outcome: Outcome, clean: np.ndarray | None) -> Entry:
+    setting, tops, details = outcome
+    seeds = [score(top, task.test, task.classes, task.layout.real, clean) for top in tops]
+    per_class = canonical(task.name) in MEAN_PER_CLASS and protocol != "vtab" and not task.layout.vtab
+    metric = "mean_per_class" if per_class else "top1"
+
+    def spread(figures: list[dict[str, Any]]) -> dict[str, Any]:
+        values = [each[metric] for each in figures]
+        return {
+            "n": figures[0]["n"],
+            "mean": statistics.fmean(values),
+            "std": statistics.stdev(values) if values[1:] else None,
+        }
+
+    splits = {name: getattr(task, name) for name in ("pool", "val", "test")}
+    return {
+        "task": task.name,
+        "protocol": protocol,
+        "setting": setting,
+        "metric": metric,
+        **spread(seeds),
+        "clean": spread([each["clean"] for each in seeds]) if clean is not None and clean.any() else None,
+        "seeds": seeds,
+        "splits": {
+            name: {"data": s.reader.dataset.name, "fingerprint": s.reader.dataset.fingerprint, "n": len(s)}
+            for name, s in splits.items()
+        },
+        **details,
+    }
+
+
+@dataclass
+class Transfer:
+    weights: str
+    specs: Sequence[str]
+    out: Path
+    options: Options
+    signals: StopSignals | None = None
+
+    def __post_init__(self) -> None:
+        self.ranks = join()
+        self.ranks.on_leader(lambda: [open_task(*parsed).name for parsed in parse_all(self.specs)])  # one rank converts
+        self.tasks = [open_task(*parsed) for parsed in parse_all(self.specs)]
+        self.model: Encoder = load_model(self.weights, self.options.ema)
+        self.origin = self.model.card.origin
+        self.clean = {task.name: clean_rows(task.test, self.origin, self.options.leaks) for task in self.tasks}
+        self._stored()
+
+    def _stored(self) -> list[Entry]:
+        stored = read_json(self.out / RESULTS, VERSION) if (self.out / RESULTS).exists() else None
+        if stored and stored["origin"]["checksum"] != self.origin["checksum"]:
+            raise UserError(
+                f"{self.out} holds the results of other weights, {stored['origin']['weights']}. Choose another --out."
+            )
+        return stored["results"] if stored else []
+
+    def _finetunings(self, protocol: str) -> list[Finetuning]:
+        options = self.options
+        if options.ema:
+            raise UserError("To fine-tune the moving average, first write it out with `swinvit export --ema`.")
+        rule = "vtab" if protocol == "vtab" else options.rule
+        tasks = map(as_vtab, self.tasks) if protocol == "vtab" else self.tasks
+        return [Finetuning.of(t, self.model.card, rule, options.lr, options.set, self.out, self.signals) for t in tasks]
+
+    def run_share(self, protocol: str, stage: str, task: ArrayTask) -> None:
+        """One array task's share of the runs that choose the rate ("sweep"), or of those that follow ("final")."""
+        jobs = self._finetunings(protocol)
+        if stage == "sweep":
+            for job, lr in task.share([(each, lr) for each in jobs if each.rates[1:] for lr in each.rates]):
+                job.validate(lr)
+        else:
+            for job, seed in task.share([(job, seed) for job in jobs for seed in range(self.options.seeds or 1)]):
+                job.final(seed)
+
+    def _entries(self, protocol: str) -> Iterator[Entry]:
+        if protocol in FROZEN:
+            runner = Runner(self.model.card.preprocessing, self.ranks)
+            features = Features(
+                self.model.to(self.ranks.device), runner, self.options.features or self.out / "features"
+            )
+            for task in self.tasks:
+                for outcome in _frozen(protocol, task, features, self.options):
+                    yield _entry(task, protocol, outcome, self.clean[task.name]) | {
+                        "preprocessing": asdict(runner.inputs)
+                    }
+            return
+        self.model.cpu()
+        for job in self._finetunings(protocol):
+            settings = training_settings(settings_of(job.recipe)) | {"train.batch_size": job.batch_size(job.task.pool)}
+            details = job.sweep() | {"runs": str(job.folder), "overrides": self.options.set}
+            details["recipe"] = settings | {"optim.lr": details["lr"]}
+            rule = ("" if protocol == "vtab" else self.options.rule) + (" (modified)" if self.options.set else "")
+            tops = [job.final(seed) for seed in range(self.options.seeds or 1)]
+            yield _entry(job.task, protocol, (rule.strip(), tops, details), self.clean[job.task.name])
+
+    def run(self, protocols: Sequence[str]) -> dict[str, Any]:
+        """What results.json will hold: these results, and any others of the same weights that it had."""
+        entries = [entry for protocol in protocols for entry in self._entries(protocol)]
+        merged = {(entry["task"], entry["protocol"], entry["setting"]): entry for entry in self._stored() + entries}
+        return {"version": VERSION, "origin": self.origin, "results": list(merged.values())}
+
+    def write(self, results: dict[str, Any]) -> None:
+        self.ranks.on_leader(lambda: write_json(self.out / RESULTS, results))

@@ -1,0 +1,171 @@
+"""The shipped scripts on a real Slurm."""
+
+import json
+import shutil
+import signal
+import tempfile
+import time
+from datetime import datetime
+from pathlib import Path
+
+import pytest
+from conftest import unavailable
+from helpers import ROOT, SMALL, cli, events, series, wait_for, write_images
+from slurm_cluster import Cluster, is_installed
+
+pytestmark = pytest.mark.slurm
+TINY = [
+    "model.name=vit_tiny_patch8_32",
+    *SMALL["tiny_vit"],
+    "train.batch_size=16",
+    "train.compile=false",
+    "optim.warmup=5",
+]
+TINY += ["run.log_every=1", "run.val_every=0", "run.milestone_every=0"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if not is_installed():
+        unavailable("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+    with tempfile.TemporaryDirectory(prefix="slurm") as root:  # short, for the sockets' sake
+        cluster = Cluster(Path(root))
+        try:
+            cluster.start()
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+@pytest.fixture
+def work(cluster, tmp_path):
+    """A user's folder with awkward characters in its name, and the scripts copied into it."""
+    folder = tmp_path / "my runs é $(x)"
+    shutil.copytree(ROOT / "slurm", folder / "slurm")
+    (folder / "deep" / "down").mkdir(parents=True)
+    yield folder
+    cluster.run("scancel", "--user=root")
+    print(*(f"--- {log}\n{log.read_text()[-3000:]}" for log in sorted(folder.rglob("*.out"))), sep="\n")
+    cluster.wait_until_idle()
+
+
+def sbatch(cluster, work, options, overrides):
+    script = "../../slurm/pretrain_vit_l.sh"
+    return cluster.run("sbatch", "--parsable", "-N2", *options, script, *overrides, cwd=work / "deep" / "down")
+
+
+def logged(run):
+    return (run / "metrics.jsonl").read_text().count('"loss"') if (run / "metrics.jsonl").exists() else 0
+
+
+def test_one_sbatch_outlives_its_time_limit_and_a_node_and_ends_with_every_result(cluster, work, shapes):
+    run, task = work / "run", write_images(work / "task", 2, 20, seed=5)
+    recipe = [*TINY, f"data.train={shapes}/packed", "data.exclude=none", "train.steps=240", "run.checkpoint_every=20"]
+    options = "transfer.options={shots: [1], lr: [0.01, 0.1], set: [train.steps=2, data.image_size=32]}"
+    job = sbatch(
+        cluster,
+        work,
+        ["--time=1"],
+        [*recipe, f"run.dir={run}", f"transfer.tasks.shapes={task}", "transfer.every=120", options],
+    )
+
+    # Held still, so that the run meets its deadline however quick this machine is.
+    wait_for(lambda: logged(run) >= 5, 240)
+    ranks = cluster.ranks("n1") + cluster.ranks("n2")
+    cluster.send(ranks, signal.SIGSTOP)
+    end = datetime.fromisoformat(cluster.job(job)["EndTime"]).timestamp()
+    time.sleep(max(0, end - 13 - time.time()))
+    cluster.send(ranks, signal.SIGCONT)
+    (stopped,) = wait_for(lambda: events(run, "stopped"))
+    assert stopped["reason"] == "the deadline"
+    cluster.run("scontrol", "update", f"job={job}", "TimeLimit=10")
+
+    wait_for(lambda: logged(run) >= 130, 240)
+    cluster.send(cluster.processes("n2"), signal.SIGKILL)
+    wait_for(lambda: "down" in cluster.run("sinfo", "--noheader", "--nodes=n2", "--format=%t"), pause=1)
+    cluster.run("slurmd", host="n2")
+    wait_for(lambda: events(run, "finished"), 400, pause=1)
+    cluster.wait_until_idle()
+
+    starts = events(run, "started")
+    assert [start["step"] for start in starts] == [0, stopped["step"], 120]
+    assert all(s["engine"] == "ZeRO-1" and [node["host"] for node in s["nodes"]] == ["n1", "n2"] for s in starts)
+    assert "rank 1 on n2 died or froze" in events(run, "failed")[0]["error"]
+    cli("pretrain", "vit_l16_21k", *recipe, f"run.dir={work}/unbroken", "--procs", 2)
+    assert series(run) == series(work / "unbroken") and len(series(run)) == 240
+
+    results = sorted(str(path.parent.relative_to(run / "transfer")) for path in run.glob("transfer/*/*/results.json"))
+    assert results == ["step-000000120/fewshot", "step-000000240/fewshot", "step-000000240/finetune"]
+    assert len(list(run.glob("transfer/*/claims/*"))) == len(list(run.glob("tensorboard/transfer/*"))) == 3
+    assert len(list(run.glob("transfer/step-000000240/logs/*_*.out"))) == 3  # two rates and one final run, as arrays
+    assert "finetune" in (run / "report.html").read_text() and "missing" not in (run / "report.csv").read_text()
+
+
+def test_a_warning_requeues_and_scancel_does_not_and_leaves_no_process(cluster, work, shapes):
+    run = work / "run"
+    job = sbatch(
+        cluster,
+        work,
+        [],
+        [
+            *TINY,
+            f"data.train={shapes}/packed",
+            "data.exclude=none",
+            "train.steps=99999",
+            f"run.dir={run}",
+            "data.workers=1",
+        ],
+    )
+    wait_for(lambda: logged(run) >= 3, 240)
+    cluster.run("scancel", "--batch", "--signal=USR1", job)
+    (stopped,) = wait_for(lambda: events(run, "stopped"))
+    wait_for(lambda: logged(run) > stopped["step"], 240)
+    cluster.run("scancel", job)
+    cluster.wait_until_idle(60)
+    assert [event["reason"] for event in events(run, "stopped")] == ["SIGUSR1", "SIGTERM"]
+    assert (cluster.job(job)["JobState"], cluster.job(job)["Restarts"]) == ("CANCELLED", "1")
+    assert not cluster.ranks("n1") + cluster.ranks("n2")
+
+
+def test_a_users_mistake_is_not_requeued(cluster, work):
+    job = sbatch(cluster, work, [], ["optim.rl=1"])
+    cluster.wait_until_idle(60)
+    assert (cluster.job(job)["JobState"], cluster.job(job)["Restarts"]) == ("FAILED", "0")
+    assert "Did you mean optim.lr" in (work / "deep" / "down" / f"swinvit-{job}.out").read_text()
+
+
+def test_a_pipeline_runs_as_jobs_through_a_requeue(cluster, work, shapes):
+    task, out = write_images(work / "task", 2, 20, seed=5), work / "out"
+    text = (ROOT / "pipelines" / "vit_l16_21k.yaml").read_text()
+    for large in ("parts: 32", "parts: 8", "parts: 16"):
+        text = text.replace(large, "parts: 2" if large == "parts: 32" else "parts: 1")
+    (work / "small.yaml").write_text(text.replace("--seeds 3", "--lr 0.1 --set train.steps=2 --set data.image_size=32"))
+    settings = [f"settings={setting}" for setting in (*TINY, "train.steps=120", "transfer.every=0")]
+    command = [
+        "swinvit",
+        "run",
+        "small.yaml",
+        "--slurm",
+        f"source={shapes}/folders",
+        f"task=shapes={task}",
+        f"out={out}",
+        "nodes=2",
+        *settings,
+    ]
+    cluster.run(*command, cwd=work)
+    queued = cluster.run("squeue", "--noheader", "--format=%F").split()
+    cluster.run(*command, cwd=work)
+    assert set(cluster.run("squeue", "--noheader", "--format=%F").split()) <= set(queued)
+
+    wait_for(lambda: logged(out / "run") >= 3, 400)
+    cluster.run("scontrol", "requeue", events(out / "run", "started")[0]["job"])  # as preemption does
+    cluster.wait_until_idle()
+    assert len(events(out / "run", "started")) == 2 and len(series(out / "run")) == 120
+    found = [json.loads(path.read_text()) for path in out.glob("run/transfer/**/results.json")]
+    assert (
+        sorted({entry["protocol"] for results in found for entry in results["results"]}) == ["fewshot", "finetune"]
+        and len(found) == 2
+    )
+    assert (
+        found[0]["origin"]["clean_against"][0]["name"] == "shapes" and "finetune" in (out / "report.html").read_text()
+    )

@@ -1,0 +1,194 @@
+"""The loop on one process, against torch's own optimisers."""
+
+import copy
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import EVERYTHING_ON, call, cli, events, last_checkpoint, series, small, train
+from safetensors.torch import load_file
+from test_transfer import assert_exports_agree
+
+import swinvit
+from swinvit.errors import UserError
+from swinvit.train import memory
+from swinvit.train.building import build_objective
+from swinvit.train.engine import Engine
+from swinvit.train.layout import Layout
+from swinvit.train.ranks import Ranks
+
+CLASSES = [f"class{label}" for label in range(5)]
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
+def test_the_loop_equals_a_plain_torch_one(shapes, tmp_path, name):
+    more = [
+        *EVERYTHING_ON,
+        "model.drop_path=0",
+        f"optim.name={name}",
+        "optim.clip=0.5",
+        "train.steps=10",
+        "optim.warmup=0",
+    ]
+    overrides = small("tiny_vit", shapes / "packed", tmp_path, *more, "optim.schedule=steps")
+    train("tiny_vit", overrides)
+    recipe = swinvit.load_recipe("tiny_vit", overrides)
+    model = build_objective(recipe, CLASSES).model
+    average, named = copy.deepcopy(model), dict(model.named_parameters())
+    dense = {key for key, weight in named.items() if key.endswith("weight") and weight.ndim > 1}
+    hidden = {key for key in dense if key.startswith("blocks") and name == "muon"}
+    groups = [
+        {"params": [named[k] for k in dense - hidden], "weight_decay": 0.05},
+        {"params": [named[k] for k in named.keys() - dense], "weight_decay": 0},
+    ]
+    optimizers = [torch.optim.SGD(groups, 2e-3, 0.9) if name == "sgd" else torch.optim.AdamW(groups, 2e-3)]
+    if hidden:
+        optimizers.append(torch.optim.Muon([named[k] for k in hidden], 2e-3, 0.05, 0.9, adjust_lr_fn="match_rms_adamw"))
+    losses, tolerance = [], 2e-3 if hidden else 1e-5  # torch's Muon iterates in bf16
+    for images, targets in swinvit.train_batches(recipe):
+        model.zero_grad()
+        (loss := F.cross_entropy(model(images), targets, label_smoothing=0.1)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for optimizer in optimizers:
+            optimizer.step()
+        torch._foreach_lerp_([w.data for w in average.parameters()], [w.data for w in model.parameters()], 0.1)
+        losses.append(loss.item())
+    assert list(series(tmp_path).values()) == pytest.approx(losses, abs=tolerance)
+    for expected, ema in ((model, False), (average, True)):
+        torch.testing.assert_close(
+            swinvit.load_model(tmp_path, ema)(images), expected(images), atol=10 * tolerance, rtol=0
+        )
+    scores = call("evaluate", tmp_path, shapes / "packed" / "val", "--json")
+    assert (scores["n"], scores["top1"]) == (25, series(tmp_path, "val_top1")[10])
+
+
+def test_two_steps_of_the_flagship(real, tmp_path):
+    overrides = [
+        f"data.train={real('photos')}",
+        "data.exclude=none",
+        "train.steps=2",
+        "train.batch_size=2",
+        "train.compile=false",
+    ]
+    cli("pretrain", "vit_l16_21k", *overrides, "run.log_every=1", f"run.dir={tmp_path}")
+    assert events(tmp_path, "started")[0]["engine"] == "ZeRO-1"
+    assert series(tmp_path)[1] == pytest.approx(10 + 250 * F.softplus(torch.tensor(-10.0)).item(), abs=1e-4)
+    for library in ("timm", "transformers"):
+        call("export", tmp_path, tmp_path / library, "--format", library)
+    assert_exports_agree({tmp_path / library: tmp_path for library in ("timm", "transformers")}, tmp_path)
+    for large in tmp_path.rglob("*.safetensors"):
+        large.unlink()
+
+
+def test_no_value_is_read_back_on_a_step_that_does_not_log(shapes, tmp_path):
+    """On the meta device any read raises, where on a GPU it would only wait."""
+    from swinvit.data.batches import make_batch
+    from swinvit.data.corpus import open_corpus
+    from swinvit.data.loader import load_steps
+
+    meta, share = torch.device("meta"), range(16)
+    more = [*EVERYTHING_ON, "optim.name=muon", "ramp.stages=[{until: 0.9, patch_drop: 0.5}]"]
+    recipe = swinvit.load_recipe("tiny_vit", small("tiny_vit", shapes / "packed", tmp_path, *more))
+    corpus, objective = open_corpus(recipe), build_objective(recipe, CLASSES)
+    engine = Engine(objective, recipe, Layout(0, False, "fp32", False), Ranks())
+    on_meta = copy.deepcopy(engine._blank).to(meta)
+    reads = ["item", "tolist", "__bool__", "__float__", "__int__", "numpy", "cpu"]
+    for step, decoded in enumerate(load_steps(corpus, share, range(8), 0, torch.device("cpu"))):
+        on_meta(
+            *on_meta.inputs(
+                corpus, make_batch(corpus, decoded._replace(pixels=decoded.pixels.to(meta)), step, share, share)
+            )
+        ).backward()
+        inputs = objective.inputs(corpus, make_batch(corpus, decoded, step, share, share))
+        with mock.patch.multiple(torch.Tensor, **dict.fromkeys(reads, mock.Mock(side_effect=AssertionError("a read")))):
+            loss, _ = engine.update([(inputs, True)], 1e-3)
+    assert loss.isfinite()
+
+
+def test_fp16_lowers_its_scale_until_the_gradient_fits_and_then_follows_fp32(shapes, tmp_path):
+    recipe = swinvit.load_recipe(
+        "tiny_vit", small("tiny_vit", shapes, tmp_path, "optim.name=sgd", "train.batch_size=1")
+    )
+    inputs = torch.randn(8, 3, 32, 32), None, None, torch.zeros(8, 1, dtype=torch.long), torch.ones(8, 1)
+    engines = [
+        Engine(build_objective(recipe, CLASSES), recipe, Layout(0, False, p, False), Ranks()) for p in ("fp16", "fp32")
+    ]
+    norms = [engines[0].update([(inputs, True)], 0.01)[1] for _ in range(8)]
+    guard = engines[0].guard.read()
+    assert (
+        guard["skipped"] >= 2
+        and guard["loss_scale"] == 2 ** (16 - guard["skipped"])
+        and guard["most_skipped_in_a_row"] == 0
+    )
+    expected = [engines[1].update([(inputs, True)], 0.01)[1] for _ in range(8 - int(guard["skipped"]))]
+    torch.testing.assert_close([norm for norm in norms if norm.isfinite()], expected, rtol=0.01, atol=0)
+
+
+def test_auto_finds_the_largest_micro_batch_that_fits():
+    assert memory.largest_that_fits(128, 2, lambda count: True) == 128
+    assert memory.largest_that_fits(128, 2, lambda count: count <= 50) == 44
+    with pytest.raises(UserError, match="Not even 2 images fit"):
+        memory.largest_that_fits(128, 2, lambda count: False)
+    recipe = swinvit.load_recipe("tiny_vit")
+    objective = build_objective(recipe, CLASSES)
+
+    def running_out(module, inputs):
+        if len(inputs[0]) > 5:
+            raise torch.OutOfMemoryError
+
+    objective.model.norm.register_forward_pre_hook(running_out)
+    fits = memory.trial(objective, recipe, Layout(0, False, "fp32", False), torch.device("cpu"), 1000)
+    assert memory.largest_that_fits(16, 1, fits) == 4
+
+
+@pytest.mark.parametrize("checkpointing", [0, 2, "selective", 1])
+def test_the_estimate_of_activations_is_near_what_autograd_keeps(checkpointing):
+    from torch._subclasses import FakeTensorMode
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    from swinvit.models.cost import activation_bytes
+    from swinvit.train.regions import checkpoint_blocks
+
+    with FakeTensorMode():
+        model, tracker = swinvit.create_model("vit_small_patch16_224"), MemTracker()
+        checkpoint_blocks(model, checkpointing)
+        with tracker:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(torch.empty(512, 3, 224, 224)).sum()
+            loss.backward()
+    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    assert 512 * activation_bytes(model.config, 224, True, checkpointing) == pytest.approx(peak, rel=0.2)
+
+
+def test_compiled_blocks_give_the_same_losses(shapes, tmp_path):
+    for name, more in {"eager": [], "compiled": ["train.compile=true"]}.items():
+        train(
+            "tiny_vit", small("tiny_vit", shapes / "packed", tmp_path / name, "model.depth=1", "train.steps=5", *more)
+        )
+    assert series(tmp_path / "compiled") == pytest.approx(series(tmp_path / "eager"), abs=1e-5)
+
+
+def test_a_profile_and_mfu_on_request(shapes, tmp_path):
+    train(
+        "tiny_vit",
+        small("tiny_vit", shapes / "packed", tmp_path, "train.steps=6", "run.profile_at=2", "run.peak_tflops=0.1"),
+    )
+    trace = json.loads((tmp_path / "profile" / "step-2.json").read_text())
+    assert sum(event.get("name") == "Optimizer.step#Update.step" for event in trace["traceEvents"]) == 3
+    flop = swinvit.load_model(tmp_path).card.origin["flop"] / 6 / 16
+    assert series(tmp_path, "mfu")[6] == pytest.approx(series(tmp_path, "images_per_s")[6] * flop / 0.1e12)
+
+
+def test_a_timm_resnet_trains_in_the_same_loop(shapes, tmp_path):
+    resnet = ["model.dim=null", "model.depth=null", "model.heads=null", "train.steps=3"]
+    narrow = "model.arguments={channels: [128, 128, 128, 128], stem_chs: 32}"
+    train(
+        "tiny_vit",
+        small("tiny_vit", shapes / "packed", tmp_path / "run", *resnet, "model.name=timm:resnetv2_50x1_bit", narrow),
+    )
+    assert load_file(last_checkpoint(tmp_path / "run") / "model.safetensors")["net.head.fc.weight"].abs().sum() > 0
+    assert swinvit.load_model(tmp_path / "run").features(torch.zeros(1, 3, 32, 32)).shape == (1, 128)
+    with pytest.raises(UserError, match="batch norm"):
+        train("tiny_vit", small("tiny_vit", shapes / "packed", tmp_path / "other", *resnet, "model.name=timm:resnet18"))
