@@ -1,6 +1,7 @@
 """The edits that planted copies get. Each takes a PIL image and a random.Random."""
 
 import io
+from random import Random
 
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont, ImageOps
 
@@ -68,3 +69,18 @@ HARDER = {
     "rotation": lambda image, random: image.rotate(random.uniform(-5, 5), BICUBIC),
 }
 EDITS = SINGLE | HARDER
+
+
+def drawn(seed):
+    """A picture that is a copy of nothing: blank, split in two, or a shape on white."""
+    chance, kind = Random(seed), seed % 4
+    image = Image.new("RGB", (120, 120), "white" if kind > 1 else tuple(chance.choices(range(256), k=3)))
+    corners = [chance.randint(5, 40), chance.randint(5, 40), chance.randint(70, 115), chance.randint(70, 115)]
+    draw, colour = ImageDraw.Draw(image), tuple(chance.choices(range(200), k=3))
+    if kind == 1:
+        draw.rectangle([0, 0, 120, corners[3]], colour)
+    elif kind == 2:
+        draw.ellipse(corners, colour)
+    elif kind == 3:
+        draw.regular_polygon((60, 60, 50), 3 + seed % 3, fill=colour)
+    return encoded(image)

@@ -147,6 +147,7 @@ def run_one(options, side, family, lr, seed, overrides):
     settings = [f"data.train={options.train}", f"data.val={options.val}", f"train.seed={seed}", f"run.dir={out}"]
     if side == "swinvit_fast":
         settings += [f"optim.lr={lr}", f"run.val_every={100 / POINTS}%", "run.checkpoint_every=0", *options.set]
+        settings.append(f"train.epochs={options.scale * load_recipe(f'tiny_{family}_fast').train.epochs}")
         subprocess.run(["rm", "-rf", "--", out], check=True)  # a continued run would be charged for only part
         curve = train_swinvit(load_recipe(f"tiny_{family}_fast", settings + overrides))
     else:
@@ -198,7 +199,7 @@ if __name__ == "__main__":
     parser.add_argument("--families", nargs="+", default=["vit", "swin"])
     parser.add_argument("--sides", nargs="+", default=list(RATES))
     parser.add_argument("--seeds", type=int, default=2)
-    parser.add_argument("--scale", type=int, default=1, help="multiplies timm's epochs")
+    parser.add_argument("--scale", type=int, default=1, help="multiplies every side's epochs")
     parser.add_argument("--set", action="append", default=[], help="key=value for every side, such as a larger model")
     parser.add_argument("--run", nargs="+")
     options = parser.parse_args()

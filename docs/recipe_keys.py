@@ -12,9 +12,7 @@ def choices(kind: object) -> list[object]:
     )
 
 
-print(
-    "# Recipe keys\n\nGenerated from `swinvit/recipe/schema.py` by `make docs`. [Training](training.md) explains recipes."
-)
+print("# Recipe keys\n\nGenerated from `swinvit/recipe/schema.py` by `make docs`. See also [Training](training.md).")
 for section, outer in Recipe.model_fields.items():
     print(f"\n## {section}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for key, field in type(outer.default).model_fields.items():

@@ -117,8 +117,8 @@ def run_ranks(command: Sequence[str], count: int) -> int:
     """Runs `count` ranks on this machine, passes stop signals on to them, and returns the job's exit status."""
     shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     ranks = []
-    for rank in range(count):
-        variables = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+    for number in range(count):
+        variables = {name: str(value) for name, value in (shared | {"RANK": number, "LOCAL_RANK": number}).items()}
         ranks.append(subprocess.Popen(command, env=os.environ | variables, preexec_fn=die_with_parent))
     forward_stop_signals(ranks)
     while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):

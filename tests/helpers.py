@@ -23,7 +23,7 @@ EVERYTHING_ON += ["model.drop_path=0.2", "train.ema=0.9", "train.label_smoothing
 
 def picture(seed, label=0, size=(48, 40), kind="JPEG"):
     """Smooth noise, tinted by its class so that there is something to learn."""
-    coarse = np.random.default_rng(seed).integers(0, 160, (6, 6, 3)) + np.random.default_rng(label).integers(0, 96, 3)
+    coarse = np.random.default_rng(seed).integers(0, 130, (6, 6, 3)) + 125 * (label + 1 >> np.arange(3) & 1)
     file = io.BytesIO()
     Image.fromarray(coarse.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC).save(file, kind)
     return file.getvalue()

@@ -17,8 +17,10 @@ recipe, moments, kills = load_recipe(sys.argv[1], sys.argv[2:]), random.Random(0
 run = Path(recipe.run.dir)
 
 
-def starts():
-    return (run / "events.jsonl").read_text().count('"started"') if (run / "events.jsonl").exists() else 0
+def has_stepped_since(moment):
+    events = (run / "events.jsonl").read_text() if (run / "events.jsonl").exists() else ""
+    times = [json.loads(line)["time"] for line in events.split("\n")[:-1] if '"started"' in line]
+    return times and moment < times[-1] < (run / "metrics.jsonl").stat().st_mtime
 
 
 def saving():
@@ -26,13 +28,13 @@ def saving():
 
 
 for kill in range(20):
-    before = starts()
+    before = time.time()
     if not (child := os.fork()):
         run_recipe(recipe)
         os._exit(0)
-    while kill % 5 and starts() == before:  # every fifth dies while it is still starting
+    while kill % 5 and not has_stepped_since(before):  # every fifth dies while it is still starting
         time.sleep(0.002)
-    time.sleep(moments.uniform(0, 0.3))
+    time.sleep(moments.uniform(0, 0.2))
     while kill % 5 in (1, 3) and not saving():
         time.sleep(0.0005)
     os.kill(child, signal.SIGKILL)

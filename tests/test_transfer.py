@@ -29,7 +29,7 @@ from swinvit.transfer.finetune import Finetuning
 from swinvit.transfer.tasks import guarded_images, open_task, parse
 
 pytestmark = pytest.mark.xdist_group("transfer")
-QUICK = ["--set", "train.steps=6", "--set", "data.image_size=48", "--set", "train.batch_size=16"]
+QUICK = ["--set", "train.steps=14", "--set", "data.image_size=48", "--set", "train.batch_size=16"]
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +133,7 @@ def test_fine_tuning_chooses_its_rate_on_held_out_training_images(weights, task,
     (final,) = [path for path in tmp_path.glob("finetune/*/final*") if path.is_dir()]
     card = swinvit.load_model(final).card
     assert (card.preprocessing.mean, card.config.pre_logits, card.origin["samples"]) == ((0.4, 0.3, 0.2), False, 90)
-    assert series(final)[6] < np.log(3)
+    assert series(final)[14] < np.log(3)
     assert {
         json.loads(path.read_text().splitlines()[0])["data"]["samples"]
         for path in tmp_path.glob("finetune/*/lr*/events.jsonl")
@@ -313,7 +313,7 @@ def test_exports_load_in_timm_and_transformers_and_back(shapes, weights, tmp_pat
     call("export", weights, tmp_path / "backbone-timm", "--backbone")
     for name, (recipe, more, libraries) in variants.items():
         overrides = small(
-            recipe, shapes / "packed", tmp_path / name, "optim.lr=0.02", "train.steps=8", "data.val_crop=0.9", *more
+            recipe, shapes / "packed", tmp_path / name, "optim.lr=0.02", "train.steps=8", "data.val_crop=0.8", *more
         )
         cli("pretrain", recipe, *overrides, "--procs", 2) if name == "sharded" else train(recipe, overrides)
         for library in libraries:

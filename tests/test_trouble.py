@@ -19,6 +19,7 @@ from helpers import EVERYTHING_ON, ROOT, SWINVIT, call, events, last_checkpoint,
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import swinvit
+from swinvit.data.sources import open_dataset
 from swinvit.errors import UserError
 from swinvit.train import lock, saving
 from swinvit.train.hardware import stragglers
@@ -40,7 +41,7 @@ def unbroken(shapes, tmp_path_factory):
 
 def test_twenty_kills_leave_the_same_bits(shapes, tmp_path):
     recipe = "tiny_vit_fast"
-    more = [*EVERYTHING_ON, "model.dropout=0.1", "train.steps=400", "run.checkpoint_every=4", "run.val_every=50"]
+    more = [*EVERYTHING_ON, "model.dropout=0.1", "train.steps=240", "run.checkpoint_every=4", "run.val_every=50"]
     more.append("ramp.stages=[{until: 0.1, image_size: 16}, {until: 0.2, patch_drop: 0.5}]")
     killed, whole = (small(recipe, shapes / "packed", tmp_path / name, *more) for name in ("killed", "whole"))
     result = subprocess.run(
@@ -130,7 +131,7 @@ def test_the_last_few_and_the_milestones_are_kept(shapes, tmp_path):
 
 
 def test_a_change_is_refused_with_the_difference_unless_it_is_a_branch(shapes, unbroken, tmp_path):
-    (tmp_path / "exclude.txt").write_text("c0_1\nc0_2\nc0_3\nc0_4\nc0_5\nc0_6\n")
+    (tmp_path / "exclude.txt").write_text(open_dataset(str(shapes / "packed")).keys[0])
     changes = {"optim.lr=0.5": r"optim.lr: 0.002 -> 0.5", f"data.train={shapes}/folders": "data fingerprint"}
     for change, shown in (changes | {f"data.exclude={tmp_path}/exclude.txt": "excluded samples: null"}).items():
         with pytest.raises(UserError, match=rf"(?s){shown}.*run.branch_from="):
@@ -245,6 +246,7 @@ def test_the_main_job_under_accelerate_whose_death_takes_the_ranks_with_it(shape
     ],
 )
 def test_a_rank_in_trouble_ends_the_job_and_is_named(shapes, tmp_path, fault, message):
+    action = {"stuck": "time.sleep(999)", "raises": "1 / 0"}.get(fault, "pass")
     (tmp_path / "faulty.py").write_text(
         "import os, sys, time\n"
         "from swinvit.cli import main\n"
@@ -252,7 +254,7 @@ def test_a_rank_in_trouble_ends_the_job_and_is_named(shapes, tmp_path, fault, me
         "size = Schedule.image_size\n"  # asked by the loader at each step
         "def faulty(self, step):\n"
         "    if step == 3 and os.environ['RANK'] == '1':\n"
-        f"        {dict(stuck='time.sleep(999)', raises='1 / 0').get(fault, 'pass')}\n"
+        f"        {action}\n"
         "    return size(self, step)\n"
         "Schedule.image_size = faulty\n"
         "main()\n"

@@ -36,7 +36,7 @@ def pack(
 
     if (stage or part) and stage not in packing.STAGES:
         raise UserError(f"--part goes with a --stage. {nearest(stage or '', packing.STAGES)}")
-    lists = [path and str(path.absolute()) for path in (classes, keep_classes)]
+    lists = [str(path.absolute()) if path else None for path in (classes, keep_classes)]
     options = packing.PackOptions(
         short_side, holdout, seed, shard_mb, label_field, lists[0], lists[1], min_class_size, merge_duplicates
     )

@@ -6,7 +6,7 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from swinvit.errors import UserError
 from swinvit.recipe.schema import Address
@@ -63,7 +63,7 @@ def _expand_one(pattern: str) -> list[str]:
         # Counted first, since braceexpand lists a range before it yields any of it.
         too_long = any(abs(int(b) - int(a)) >= MAX_SHARDS for a, b in re.findall(r"\{(\d+)\.\.(\d+)", pattern))
         names = [] if too_long else list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(f"{redact(pattern)} has unbalanced braces. Write ranges as {{0000..4095}}.") from None
     if too_long or len(names) > MAX_SHARDS:
         raise UserError(f"{redact(pattern)} names more than the limit of {MAX_SHARDS:,} shards. Check the range.")

@@ -86,7 +86,7 @@ def _decode_all(dataset: Dataset) -> tuple[dict[str, Any], list[Fault]]:
                 faults.append(place | {"key": dataset.keys[row], "fault": str(error)})
         return formats, sides, faults
 
-    formats, sides, faults = Counter[str](), Counter[int](), []
+    formats, sides, faults = Counter[str](), Counter[int](), list[Fault]()
     for found in parallel_map(decode_block, list(blocks(len(dataset), 256)), "Decoding images"):
         formats, sides, faults = formats + found[0], sides + found[1], faults + found[2]
     return {"formats": dict(formats), "short_side": _spread(list(sides), list(sides.values()))}, faults

@@ -77,8 +77,8 @@ class BadSamples:
                     append_record(self.log, {"row": row, "sample": self.dataset.where(row), "reason": reason})
         if len(self.rows) > self.budget:
             raise UserError(
-                f"{len(self.rows)} images of {self.dataset.name} are undecodable, more than data.max_bad={self.budget}. "
-                "List them with `swinvit audit` and mend or exclude them, or raise data.max_bad."
+                f"{len(self.rows)} images of {self.dataset.name} are undecodable, more than "
+                f"data.max_bad={self.budget}. List them with `swinvit audit` and exclude them, or raise it."
             )
 
 

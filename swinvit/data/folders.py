@@ -105,7 +105,7 @@ def from_folder(folder: Path) -> Dataset:
 
 def read_list(path: Path) -> tuple[list[str], list[str]]:
     """The paths and labels of `path,label` lines, with a comma, semicolon, tab or space between the two."""
-    paths, labels, headings = [], [], 0
+    paths, labels, headings = list[str](), list[str](), 0
     for number, line in read_lines(path):
         if not line.strip(',;\t| "') or (line.startswith("#") and not _ROW.fullmatch(line)):
             continue

@@ -39,7 +39,7 @@ class Order:
         self._layouts: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def _layout(self, epoch: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Where each shuffled shard ends in the stream, what turns a place in it into an ordinal, and each run's start."""
+        """Each shuffled shard's end in the stream and its offset to ordinals, and each lane's start."""
         if (layout := self._layouts.get(epoch)) is None:
             shards = permutation(key(self.seed, "shards", epoch), len(self.shard_starts) - 1)
             ends = np.cumsum(np.diff(self.shard_starts)[shards])

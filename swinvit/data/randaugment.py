@@ -105,7 +105,7 @@ def matrices(names: np.ndarray, amounts: np.ndarray) -> np.ndarray:
     """For `warp` on square images. Amounts are degrees, shear factors, or shares of the side."""
     result = np.tile(np.eye(2, 3), (len(names), 1, 1))
     angle = np.radians(amounts) * (names == "rotate")
-    result[:, :, :2] = np.moveaxis([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]], 2, 0)
+    result[:, :, :2] = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]]).transpose(2, 0, 1)
     for axis, letter in enumerate("xy"):
         shear = amounts * (names == f"shear_{letter}")  # about the top left corner, as in both policies
         result[:, axis, 1 - axis] += shear
@@ -140,7 +140,7 @@ OPS = {"timm": np.array([*PIXEL_OPS, *WARPS]), "big_vision": np.array([*PIXEL_OP
 
 
 def _amount(policy: str, name: str, level: np.ndarray, sign: np.ndarray) -> np.ndarray:
-    """An operation's argument at `level`, the magnitude over ten. big_vision's pixels are taken as of a 224 px image."""
+    """An operation's argument at `level`, the magnitude over ten. big_vision's pixels are those of 224 px."""
     timm = policy == "timm"
     if name in WARPS:
         return sign * level * {"rot": 30, "she": 0.3, "tra": 0.45 if timm else 100 / 224}[name[:3]]

@@ -127,7 +127,7 @@ def index_source(
     address: str, out: Path | None, label_field: str | None, class_list: Path | None, task: ArrayTask | None
 ) -> dict[str, object] | None:
     """Indexes afresh, and says what was found. An array's `task` only scans its share."""
-    source, classes = find_source(address, label_field=label_field), class_list and read_classes(class_list)
+    source, classes = find_source(address, label_field=label_field), read_classes(class_list) if class_list else None
     if source.files:
         raise UserError(f"{source.name} holds no shards. Images are read as they lie, or `swinvit pack` makes shards.")
     shards = source.shards

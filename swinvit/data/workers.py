@@ -21,7 +21,7 @@ def new_pixels(count: int, size: int) -> Tensor:
     if get_worker_info() is None:
         return torch.empty(count, size, size, 3, dtype=torch.uint8)
     storage = torch.UntypedStorage._new_shared(count * size * size * 3)
-    return torch.empty(0, dtype=torch.uint8).set_(storage, 0, (count, size, size, 3))
+    return torch.empty(0, dtype=torch.uint8).set_(storage).view(count, size, size, 3)
 
 
 class _Producers(IterableDataset):

@@ -91,7 +91,7 @@ def resample(image: np.ndarray, warp: np.ndarray, grid: int) -> np.ndarray:
 
 
 @kernel
-def _dot(first: np.ndarray, second: np.ndarray) -> float:
+def _dot(first: np.ndarray, second: np.ndarray) -> np.float32:
     total = np.float32(0)
     for n in range(len(first)):
         total += first[n] * second[n]
@@ -99,7 +99,7 @@ def _dot(first: np.ndarray, second: np.ndarray) -> float:
 
 
 @kernel
-def _standardised(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+def _standardised(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.float32]:
     total = weights.sum() + np.float32(1e-6)
     centred = values - _dot(values, weights) / total
     scale = np.float32(1 / np.sqrt(_dot(centred * weights, centred) / total + 1e-3))

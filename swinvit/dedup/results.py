@@ -19,7 +19,7 @@ from swinvit.processes import ArrayTask
 
 VERSION = 1
 WITHIN = "(within)"
-# benchmarks/dedup.py saw no false match in this many unrelated pairs; three over it bounds the rate at 95%.
+# benchmarks/copies.py saw no false match in this many unrelated pairs; three over it bounds the rate at 95%.
 PAIRS_WITHOUT_A_FALSE_MATCH = 1e9
 OUTPUTS = ("summary.json", "exclude.txt", "pairs.csv", "report.html")
 OVERRULED = "overruled.csv"

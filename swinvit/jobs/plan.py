@@ -24,7 +24,7 @@ IMAGES_PER_CORE = 500  # a little under what benchmarks/loader.py measures on ph
 CUDA_CONTEXT_BYTES = 1e9
 OVERLAP = 2 / 3  # the backward pass, behind which gradients travel
 SMALL_MICRO_BATCH = 32  # below this a GPU is taken to lose speed in proportion
-RECOMPUTE_COST = {0: 1.0, 2: 7 / 6, "selective": 1.08, 1: 4 / 3}
+RECOMPUTE_COST: dict[int | str, float] = {0: 1.0, 2: 7 / 6, "selective": 1.08, 1: 4 / 3}
 
 
 @dataclass(frozen=True)

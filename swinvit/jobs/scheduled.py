@@ -93,7 +93,7 @@ def _group(protocol: str) -> str:
 
 
 def start_due(run: Path, on_slurm: bool, retry: bool = False) -> dict[str, list[str]]:
-    """Starts what is due and neither done nor under way. A failed evaluation is tried once more, then only on `retry`."""
+    """Starts what is due and neither done nor under way. After two failures that takes `retry`."""
     report: dict[str, list[str]] = {"started": [], "running": [], "failed": []}
     for checkpoint in checkpoints.list_checkpoints(run):
         try:

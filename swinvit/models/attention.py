@@ -45,7 +45,7 @@ class Attention(nn.Module):
         cache: Cache | None = None,
         first_only: bool = False,
     ) -> Tensor:
-        """`x` attends to `context`, or to itself. `mask` is added to the logits or, if boolean, marks the pairs allowed.
+        """`x` attends to `context`, or to itself. `mask` is added to the logits or, if boolean, allows pairs.
 
         With `first_only` just the first token asks, and the result has one token.
         """

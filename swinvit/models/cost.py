@@ -36,8 +36,8 @@ def macs(config: EncoderConfig, image_size: int, patch_drop: float = 0.0) -> int
     """Multiply-adds of a forward pass, by the convention of published tables: every token through every block."""
     if not isinstance(config, ViTConfig | SwinConfig):
         with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            build(config).eval()(torch.empty(1, 3, image_size, image_size))
-        return counter.get_total_flops() // 2
+            build(config).eval()(torch.empty(2, 3, image_size, image_size))
+        return counter.get_total_flops() // 4
     shapes = block_shapes(config, image_size, patch_drop)
     total = sum(n * dim * ((4 + 2 * config.mlp_ratio) * dim + 2 * context) for n, dim, _, context in shapes)
     total += sum(now.tokens * now.dim**2 * 2 for before, now in zip(shapes, shapes[1:]) if now.dim != before.dim)

@@ -111,7 +111,7 @@ def write(card: Card, state: State) -> tuple[dict[str, Any], State]:
     if config.num_classes:
         classes = card.classes or [str(label) for label in range(config.num_classes)]
         stored |= {"id2label": dict(enumerate(classes)), "label2id": {name: i for i, name in enumerate(classes)}}
-    theirs = {}
+    theirs: State = {}
     for name, tensor in state.items():
         key = _their_name(name, family)
         if config.num_classes and not key.startswith("classifier"):

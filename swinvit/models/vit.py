@@ -105,6 +105,8 @@ class ViT(Encoder):
             return torch.zeros(height, width, config.dim, device=device)
         if config.positions == "learned":
             return resize_grid(self.pos_embed[0, self.prefix :].unflatten(0, (grid, grid)), height, width)
+        rows: Tensor
+        columns: Tensor
         if config.positions == "learned_2d":
             rows, columns = self.pos_rows, self.pos_columns
         else:

@@ -157,7 +157,7 @@ class Stage(Section):
 
 class Ramp(Section):
     stages: list[Stage] = []
-    """Cheaper early stages, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`; `until` is a share of the run."""
+    """Cheaper early stages of the run, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`."""
     augment_from: Probability = 1.0
     """RandAugment's magnitude and the chances of mixing and erasing rise linearly from this share to all of it."""
 

@@ -26,7 +26,7 @@ MAX_ROLLOUTS = 32
 IMAGES_IN_TRAINING = 8
 CAPTIONS = {
     "filters": "A trained embedding's components look like basis functions for the structure within a patch.",
-    "positions": "Each tile compares one patch's embedding with all others. Rows and columns show where 2-D layout is known.",
+    "positions": "Each tile compares one patch's embedding with all others. Look for rows and columns.",
     "attention-distance": "How far from a query its attention falls, on average. Class token and padding are left out.",
     "rollout": "Attention multiplied through all layers, from the output back to the patches.",
     "windows": "Tokens of one colour share a window. Those that only the cyclic shift brings together are masked.",

@@ -29,17 +29,16 @@ def _headline_lines(runs: Sequence[Run]) -> list[Line]:
 def _panels(lines: list[Line], label: str, draw: Callable[[Any, Line], None]) -> Figure:
     columns, rows = min(COLUMNS, len(lines)), -(-len(lines) // COLUMNS)
     figure = Figure(figsize=(max(5.5, 3.6 * columns), 3.0 * rows + 0.6), layout="constrained")
-    legend = {}
+    legend: dict[str, Any] = {}
     for number, line in enumerate(lines, 1):
-        axes = figure.add_subplot(rows, columns, number)
+        axes: Any = figure.add_subplot(rows, columns, number)
         draw(axes, line)
         axes.set(title=_text(f"{line.task}, {line.setting} {line.protocol}"), xlabel=label, ylabel="accuracy (%)")
         axes.grid(alpha=0.3)
         legend |= {artist.get_label()[1:]: artist for artist in axes.containers if artist.get_label().startswith(" ")}
     if legend:
-        figure.legend(
-            list(legend.values()), list(legend), loc="outside lower center", ncols=min(4, len(legend)), frameon=False
-        )
+        place: Any = "outside lower center"
+        figure.legend(list(legend.values()), list(legend), loc=place, ncols=min(4, len(legend)), frameon=False)
     return figure
 
 

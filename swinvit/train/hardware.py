@@ -85,7 +85,7 @@ def preflight(corpus: Corpus, ranks: Ranks, precision: str, share: range, step: 
     rows = next(corpus.order.windows(corpus.order.lanes_over(share).start, step))
     began = time.perf_counter()
     size = sum(map(len, corpus.reader.read(np.asarray(rows))))
-    own = {
+    own: dict[str, Any] = {
         "read_mb_s": size / (time.perf_counter() - began) / 1e6,
         "matrix_tflops": 2 * side**3 / _best_seconds(lambda: matrix @ matrix, device) / 1e12,
         "all_reduce_gb_s": _all_reduce_rate(ranks, [names.index(host) for host in hosts]),

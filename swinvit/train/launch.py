@@ -50,8 +50,9 @@ def _announce(run: Session, resumed: bool) -> None:
     clean = ", ".join(test["name"] for test in run.card.origin["clean_against"]) or "no test set"
     say(
         f"{corpus.order.size:,} samples in {len(corpus.classes):,} classes, {corpus.selection.excluded:,} excluded, "
-        f"clean against {clean}. {'Continuing' if run.start else 'Starting'} at step {run.start} of {corpus.schedule.total}."
+        f"clean against {clean}."
     )
+    say(f"{'Continuing' if run.start else 'Starting'} at step {run.start} of {corpus.schedule.total}.")
     if run.ranks.leads:
         run.folder.record(
             "started",
@@ -87,9 +88,7 @@ def run_recipe(recipe: Recipe, signals: StopSignals | None = None, hooks: Hooks 
             checkpoint = folder.find_start(recipe, corpus.identity())
             start = checkpoints.read_manifest(checkpoint)["step"] if checkpoint else 0
             if start >= corpus.schedule.total and not checkpoints.list_checkpoints(folder.path):
-                raise UserError(
-                    f"run.branch_from is at step {start}, and this run ends at {corpus.schedule.total}. Raise train.steps."
-                )
+                raise UserError(f"run.branch_from is at step {start}, which is not before the end. Raise train.steps.")
             folder.begin(recipe, start)
             remove(folder.path / ".trouble")
             if hooks.transfer_is_due:

@@ -61,9 +61,7 @@ class Lock:
         holder, touched = _look(path)
         if (alive := _known_alive(holder)) is not None:
             return alive
-        say(
-            f"{self.run} was last held by {holder.get('host')}; waiting up to {SILENCE_SECONDS:.0f} s for a sign of life."
-        )
+        say(f"{self.run} was held on {holder.get('host')}; waiting {SILENCE_SECONDS:.0f} s for a sign of life.")
         while True:
             (self.folder / "clock").touch()  # the file server's time, since the nodes' clocks may differ
             holder, now = _look(path)

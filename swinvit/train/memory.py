@@ -52,9 +52,7 @@ def largest_that_fits(share: int, unit: int, fits: Callable[[int], bool]) -> int
         middle = high - 1 if high == len(sizes) else (low + high) // 2
         low, high = (middle, high) if fits(sizes[middle]) else (low, middle)
     if low < 0:
-        raise UserError(
-            f"Not even {sizes[0]} images fit in memory. Set parallel.activation_checkpointing=true, or raise parallel.zero."
-        )
+        raise UserError(f"Not even {sizes[0]} images fit in memory. Set parallel.activation_checkpointing=true.")
     return sizes[low]
 
 

@@ -51,7 +51,8 @@ class Orthogonalizer:
         device, targets = self.ranks.device, [tensor for tensors in incoming for tensor in tensors]
         sent = torch.cat([torch.empty(0, device=device)] + [t.to(device) for tensors in outgoing for t in tensors])
         received = sent.new_empty(sum(map(len, targets)))
-        dist.all_to_all_single(received, sent, *([sum(map(len, ts)) for ts in side] for side in (incoming, outgoing)))
+        received_sizes, sent_sizes = ([sum(map(len, tensors)) for tensors in side] for side in (incoming, outgoing))
+        dist.all_to_all_single(received, sent, received_sizes, sent_sizes)
         for target, values in zip(targets, received.split([len(target) for target in targets])):
             target.copy_(values)
 

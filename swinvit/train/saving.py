@@ -43,11 +43,8 @@ def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> str:
     text += b" " * (-len(text) % 8)
     state = xxhash.xxh3_64()
     with path.open("wb") as file:
-        for data in (
-            len(text).to_bytes(8, "little"),
-            text,
-            *(tensors[name].reshape(-1).numpy().data for name in names),
-        ):
+        contents = (tensors[name].reshape(-1).numpy().data for name in names)
+        for data in (memoryview(len(text).to_bytes(8, "little") + text), *contents):
             state.update(data)
             file.write(data)
         file.flush()

@@ -174,7 +174,7 @@ class Session:
         runner = Runner(
             self.card.preprocessing, self.ranks, self.workers, lambda: self.place.watchdog.beat("validating")
         )
-        values = {}
+        values: dict[str, float | str] = {}
         for kind, prefix in {"model": "val_", "ema": "val_ema_"}.items():
             if kind in self.engine.optimizer.slots:
                 with self.engine.layout.autocast():

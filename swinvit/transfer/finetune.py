@@ -78,7 +78,7 @@ class Finetuning:
             write_text(left_out, exclusion_text(dataset, np.setdiff1d(np.arange(len(dataset)), train.rows).tolist()))
 
         ranks.on_leader(write_lists)
-        settings = {
+        settings: dict[str, Any] = {
             "data.exclude": str(left_out),
             "data.classes": None if dataset.classes else str(classes),
             "data.val": "none",
@@ -88,7 +88,7 @@ class Finetuning:
             "train.seed": seed,
             "train.batch_size": self.batch_size(train),
             "run.dir": str(run),
-        }  # type: ignore[dict-item]
+        }
         if not run_recipe(with_settings(self.recipe, settings), self.signals):
             raise Stopped
         model = load_model(run).to(ranks.device)

@@ -1,0 +1,31 @@
+"""What the benchmarks share."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+
+def on_one_core():
+    """Before anything starts its threads."""
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+
+
+def seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def best_of(rounds, **sides):
+    """Each side's shortest time. They take turns, so that a slow spell of the machine hits them all."""
+    times = [{name: seconds(work) for name, work in sides.items()} for _ in range(rounds)]
+    return {name: min(round_[name] for round_ in times) for name in sides}
+
+
+def show_rates(title, count, times, unit="images/s"):
+    peer = min(value for name, value in times.items() if name != "swinvit")
+    rates = "  ".join(f"{name} {count / value:,.1f}" for name, value in times.items())
+    print(f"{title:34} {unit}: {rates}  ratio {peer / times['swinvit']:.2f}", flush=True)

@@ -1,0 +1,206 @@
+"""python benchmarks/copies.py DATA OUT [recall|real|speed ...]: copy detection beside pHash, PDQ and an embedding.
+
+DATA holds the unpacked sets: photos, cifar10, tiny-imagenet, eurosat, flowers-102, imagenet-val, oxford-iiit-pet.
+swinvit's thresholds were set on imagenet-val, the pets, digits, and 12,000 of Tiny ImageNet's training images against
+CIFAR-10's training images. None of those pairs is scored here. Each peer gets the loosest threshold at which it makes
+no false match on the same unrelated sets.
+"""
+
+import csv
+import io
+import json
+import random
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import imagehash
+import numpy as np
+import pdqhash
+import torch
+from common import seconds
+from edits import EDITS, SINGLE, drawn, encoded
+from PIL import Image
+
+from swinvit.data.reader import Reader
+from swinvit.data.sources import open_dataset
+from swinvit.dedup.fingerprint import fingerprint
+from swinvit.dedup.scan import find_copies
+from swinvit.dedup.search import Searcher
+
+DATA, OUT = Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute()
+PEER_DISTRACTORS = 3000  # peers are searched among few, which only helps them
+
+
+def load(name):
+    dataset = open_dataset(str(DATA / name))
+    return Reader(dataset).read(np.arange(len(dataset))), list(dataset.keys)
+
+
+def prints(images):
+    return np.stack([fingerprint(data) for data in images])
+
+
+def search(corpus, searcher):
+    return np.concatenate(
+        [
+            np.array(find_copies(searcher, corpus[at : at + 4096]).tolist()).reshape(-1, 3) + [at, 0, 0]
+            for at in range(0, len(corpus), 4096)
+        ]
+    )
+
+
+def pil(data, side=None):
+    image = Image.open(io.BytesIO(data))
+    image.draft("RGB", side and (side, side))  # scaled decoding for the peers too
+    return image.convert("RGB")
+
+
+def phash(images):
+    return np.array([[imagehash.phash(pil(data, 64)).hash.ravel()] for data in images]) * 2.0 - 1
+
+
+def pdq(images):
+    """The hash of the image and of its mirror image."""
+    return (
+        np.array([np.array(pdqhash.compute_dihedral(np.asarray(pil(data, 128)))[0])[[0, 5]] for data in images]) * 2.0
+        - 1
+    )
+
+
+@torch.no_grad()
+def embedding(images):
+    import timm
+
+    model = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    pixels = torch.tensor(np.stack([pil(data, 112).resize((112, 112)) for data in images])).permute(0, 3, 1, 2)
+    return torch.cat([model((batch - 114.0) / 58) for batch in pixels.split(64)]).numpy()[:, None]
+
+
+def cosines(first, second):
+    first, second = (side / np.linalg.norm(side, axis=-1, keepdims=True) for side in (first, second))
+    return (first.astype(np.float32) @ second[:, 0].T.astype(np.float32)).max(1)
+
+
+def recall():
+    photos, chance = load("photos")[0], random.Random(2)
+    edited = [encoded(edit(pil(data), chance)) for edit in EDITS.values() for data in photos]
+    others = prints(load("cifar10/train")[0] + load("tiny-imagenet/train")[0])
+    truth, found = np.arange(len(edited)) % len(photos), {}
+    original, changed = prints(photos), prints(edited)
+    pairs = search(changed, Searcher(np.concatenate([original, others])))[:, :2].astype(int)
+    found["copy in corpus"] = np.isin(np.arange(len(edited)), pairs[pairs[:, 1] == truth[pairs[:, 0]], 0])
+    pairs = search(original, Searcher(np.concatenate([changed, others])))[:, :2].astype(int)
+    found["copy in test set"] = np.isin(np.arange(len(edited)), pairs[pairs[:, 1] % len(photos) == pairs[:, 0], 1])
+    unrelated = load("imagenet-val/val")[0], load("tiny-imagenet/val")[0][:PEER_DISTRACTORS]
+    for name, describe in {"pHash": phash, "PDQ": pdq, "ResNet-18": embedding}.items():
+        threshold = cosines(*map(describe, unrelated)).max()
+        found[name] = cosines(describe(edited), describe(photos))[np.arange(len(edited)), truth] > threshold
+    print(f"Recall among {len(others) + len(photos):,} indexed images\n| Edit | " + " | ".join(found) + " |")
+    rates = np.array([hits.reshape(len(EDITS), -1).mean(1) for hits in found.values()]).T
+    for edit, row in [*zip(EDITS, rates), ("mean of single edits", rates[: len(SINGLE)].mean(0))]:
+        print(f"| {edit} | " + " | ".join(f"{100 * rate:.1f}" for rate in row) + " |", flush=True)
+
+
+def contact_sheet(name, pairs):
+    sheet = Image.new("RGB", (10 * 138, -(-len(pairs) // 10) * 70 or 1), "white")
+    for number, pair in enumerate(pairs):
+        for side, data in enumerate(pair):
+            sheet.paste(pil(data).resize((64, 64)), (number % 10 * 138 + 64 * side, number // 10 * 70))
+    sheet.save(OUT / f"{name}.png")
+
+
+def real():
+    """Flags outside ciFAIR's list, and between unrelated sets, go on contact sheets to be looked at."""
+    (test, test_keys), (train, train_keys) = load("cifar10/test"), load("cifar10/train")
+    flowers, tiles, shapes = load("flowers-102/jpg")[0], load("eurosat")[0], [drawn(seed) for seed in range(2000)]
+    tests = test + flowers[::2] + tiles[::2] + shapes[:1000]
+    searcher = Searcher(prints(tests))
+    flags = {
+        (train_keys[int(a)], test_keys[int(b)]): (train[int(a)], test[int(b)])
+        for a, b, _ in search(prints(train), searcher)
+        if b < len(test)
+    }
+    listed = {
+        (row["train"][6:-4], row["test"][5:-4]): row["judgment"]
+        for row in csv.DictReader((DATA / "cifar10/duplicates.csv").open())
+    }
+    same_shot = [pair for pair, judgment in listed.items() if judgment == "1"]
+    beyond = [images for pair, images in flags.items() if pair not in listed]
+    print(
+        f"ciFAIR: {sum(pair in flags for pair in same_shot)} of {len(same_shot)} same-shot pairs; {len(beyond)} flags beyond its list"
+    )
+    contact_sheet("beyond-cifair", random.Random(0).sample(beyond, min(100, len(beyond))))
+
+    corpus = (
+        load("tiny-imagenet/train")[0]
+        + load("tiny-imagenet/val")[0]
+        + load("photos")[0]
+        + flowers[1::2]
+        + tiles[1::2]
+        + shapes[1000:]
+    )
+    pairs = search(prints(corpus), searcher)
+    print(
+        f"Tiny ImageNet and others against CIFAR-10's test images and others: {len(pairs)} flags in {len(corpus) * len(tests):.2g} pairs"
+    )
+    contact_sheet("unrelated", [(corpus[int(a)], tests[int(b)]) for a, b, _ in pairs[np.argsort(pairs[:, 2])]])
+    more = Searcher(prints(train))
+    corpus = corpus[12_000:]
+    pairs = search(prints(corpus), more)
+    print(
+        f"The same, less those used for tuning, against CIFAR-10's training images: {len(pairs)} flags in {len(corpus) * len(train):.2g} pairs"
+    )
+    contact_sheet("unrelated-train", [(corpus[int(a)], train[int(b)]) for a, b, _ in pairs[np.argsort(pairs[:, 2])]])
+
+
+def speed():
+    """The whole command on one core. The rate is that of the added images, so it leaves out building the index."""
+    photos, times = sorted(DATA.glob("photos/*/*")), {}
+    against = [
+        f"--against={name}={DATA / name}"
+        for name in ("cifar10/train", "cifar10/test", "tiny-imagenet/train", "tiny-imagenet/val")
+    ]
+    against = [word.replace("/", "-", 1) for word in against]
+    for copies in (1, 16, 160):  # the first only fingerprints the test images
+        (listed := OUT / f"photos-{copies}.csv").write_text("".join(f"{path},0\n" for path in photos) * copies)
+        command = [
+            "taskset",
+            "-c",
+            "0",
+            sys.executable,
+            "-m",
+            "swinvit",
+            "dedup",
+            listed,
+            *against,
+            "--out",
+            OUT / "speed",
+            "--json",
+        ]
+        began, summary = (
+            time.perf_counter(),
+            json.loads(subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=True).stdout),
+        )
+        times[summary["images"]] = time.perf_counter() - began
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+        print(
+            f"{summary['images']:,} photos against {sum(t['images'] for t in summary['test_sets']):,}: {times[summary['images']]:.0f} s, peak {peak:.1f} GB",
+            flush=True,
+        )
+    images, hashes = (
+        [path.read_bytes() for path in photos] * 2,
+        np.sign(np.random.randn(90_000, 1, 256)).astype(np.float32),
+    )
+    theirs = len(images) / seconds(lambda: (pdq(images).astype(np.float32).reshape(-1, 256) @ hashes[:, 0].T).max(1))
+    ours = 36_000 / (times[40_000] - times[4000])
+    print(f"images/s on one core: swinvit {ours:.0f}, PDQ with its search {theirs:.0f}, ratio {ours / theirs:.2f}")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    OUT.mkdir(parents=True, exist_ok=True)
+    for part in sys.argv[3:] or ["recall", "real", "speed"]:
+        globals()[part]()

@@ -1,0 +1,57 @@
+"""python benchmarks/step.py: a whole fp32 training step on the CPU, beside timm with fused attention and fused AdamW."""
+
+import timm
+import torch
+from common import best_of, show_rates
+
+import swinvit
+from swinvit.models import timm_format
+from swinvit.models.card import Card
+from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.train.building import build_objective
+from swinvit.train.engine import Engine
+from swinvit.train.layout import Layout
+from swinvit.train.ranks import Ranks
+
+CASES = {"tiny_vit": 128, "tiny_swin": 128, "vit_s16_1k": 8, "swin_t_1k": 8}
+
+
+def our_step(recipe, images, labels, classes, precision="fp32"):
+    objective = build_objective(recipe, [str(label) for label in range(classes)])
+    engine = Engine(objective, recipe, Layout(0, False, precision, images.is_cuda), Ranks(device=images.device))
+    inputs = images, None, None, labels[:, None], torch.ones_like(labels)[:, None].float()
+    return lambda: engine.update([(inputs, True)], 1e-4), objective.model.config
+
+
+def timm_step(recipe, config, images, labels, best=True, compiled=False, half=False):
+    stored = timm_format.write(Card(config, Preprocessing.of(recipe.data)), {})[0]["config.json"]
+    timm.layers.set_fused_attn(True, experimental=best)  # Swin's is off unless asked for
+    options = {"num_classes": config.num_classes, "drop_path_rate": config.drop_path, **stored["model_args"]}
+    model = timm.create_model(stored["architecture"], **options).to(images.device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=best or None)
+    forward = torch.compile(model) if compiled else model
+
+    def step():
+        with torch.autocast(images.device.type, torch.bfloat16, half):
+            loss = torch.nn.functional.cross_entropy(forward(images), labels)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+if __name__ == "__main__":
+    for name, batch in CASES.items():
+        recipe = swinvit.load_recipe(name, [f"train.batch_size={batch}", "train.compile=false"])
+        images, labels = (
+            torch.randn(batch, 3, recipe.data.image_size, recipe.data.image_size),
+            torch.randint(100, (batch,)),
+        )
+        ours, config = our_step(recipe, images, labels, 100)
+        peers = {
+            "timm": timm_step(recipe, config, images, labels),
+            "timm_default": timm_step(recipe, config, images, labels, False),
+        }
+        show_rates(name, batch, best_of(5, swinvit=ours, **peers))
