@@ -19,7 +19,7 @@ import swinvit
 from swinvit.data.pack import pack
 from swinvit.data.pack_plan import PackOptions
 
-BATCH, STEPS, COPIES = 64, 12, 8
+BATCH, STEPS, COPIES = 64, 8, 8
 AUGMENTED = ["augment.randaugment=9", "augment.mixup=0.8", "augment.cutmix=1", "augment.erase=0.25"]
 
 
@@ -42,7 +42,7 @@ def with_timm(shards, augmented):
         .decode("pil")
         .to_tuple("jpg", "cls")
     )
-    collate = timm.data.FastCollateMixup(0.8, 1.0, num_classes=250) if augmented else timm.data.fast_collate
+    collate = timm.data.FastCollateMixup(0.8, 1.0, num_classes=250) if augmented else timm.data.loader.fast_collate
     erase = timm.data.random_erasing.RandomErasing(0.25, mode="pixel", device="cpu") if augmented else lambda x: x
     for images, labels in torch.utils.data.DataLoader(samples.map_tuple(transform, int), BATCH, collate_fn=collate):
         yield erase(images.float().sub_(127.5).div_(127.5)), labels
@@ -69,7 +69,7 @@ def compare(title, **loaders):
     def drain(batches):
         return lambda: sum(1 for _ in islice(batches, STEPS))
 
-    show_rates(title, BATCH * STEPS, best_of(4, **{name: drain(batches) for name, batches in loaders.items()}))
+    show_rates(title, BATCH * STEPS, best_of(3, **{name: drain(batches) for name, batches in loaders.items()}))
 
 
 if __name__ == "__main__":

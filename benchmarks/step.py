@@ -18,7 +18,12 @@ CASES = {"tiny_vit": 128, "tiny_swin": 128, "vit_s16_1k": 8, "swin_t_1k": 8}
 
 def our_step(recipe, images, labels, classes, precision="fp32"):
     objective = build_objective(recipe, [str(label) for label in range(classes)])
-    engine = Engine(objective, recipe, Layout(0, False, precision, images.is_cuda), Ranks(device=images.device))
+    engine = Engine(
+        objective,
+        recipe,
+        Layout(0, False, precision, images.is_cuda, compiled=images.is_cuda),
+        Ranks(device=images.device),
+    )
     inputs = images, None, None, labels[:, None], torch.ones_like(labels)[:, None].float()
     return lambda: engine.update([(inputs, True)], 1e-4), objective.model.config
 

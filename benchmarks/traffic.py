@@ -20,7 +20,7 @@ BATCH = 128
 
 def kernel_bytes(qkv, bias, window, shift, backward):
     sizes, (units, runs, _) = (
-        fused_windows.constants(qkv.shape, len(bias), window, shift),
+        fused_windows.constants(qkv.shape, len(bias), window, shift, backward),
         fused_windows._grid(qkv, len(bias), window),
     )
     one, tile, tiles = qkv.nbytes // 3, bias[0].nbytes, triton.cdiv(bias.shape[1], sizes["QUERIES"])
@@ -96,6 +96,9 @@ class Reshape(torch.autograd.Function):
 
 
 torch.set_default_dtype(torch.bfloat16)
+# timm reads these from a tensor, which a fake one cannot give.
+timm.models.swin_transformer.calculate_drop_path_rates = lambda rate, depths, **_: [[0.0] * depth for depth in depths]
+timm.models.vision_transformer.calculate_drop_path_rates = lambda rate, depth, **_: [0.0] * depth
 with FakeTensorMode(allow_non_fake_inputs=True):
     for side, dim, window in ((56, 96, 7), (28, 192, 7), (14, 384, 7), (96, 128, 12)):
         ours = WindowAttention(dim, dim // 32, window, shifted=True)

@@ -7,6 +7,5 @@ data: {exclude: required, image_size: 224, mean: [0.485, 0.456, 0.406], std: [0.
 augment: {randaugment: 9, randaugment_policy: timm, mixup: 0.8, cutmix: 1.0, erase: 0.25}
 train: {epochs: 90, batch_size: 4096, objective: softmax, label_smoothing: 0.1}
 optim: {name: adamw, lr: 1e-3, weight_decay: 0.05, clip: 5.0, warmup: 5 epochs, start_lr: 1e-6, final_lr: 1e-5}
-parallel: {zero: 1}
 run: {milestone_every: 10 epochs}
 transfer: {every: 5 epochs, protocols: [fewshot], final: [finetune], options: {rule: swin}}

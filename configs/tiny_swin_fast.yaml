@@ -1,4 +1,9 @@
+# tiny_swin with Muon (Jordan et al., 2024), growing resolution (Wang et al., EfficientTrain++, 2024), Xavier
+# initialisation and milder crops. docs/benchmarks.md has the comparison and the ablations.
+# The stage is for 64 px images; for others set ramp.stages to match.
 inherit: tiny_swin
-ramp: {stages: [{until: 0.5, image_size: 32}, {until: 0.85, image_size: 48}]}
-train: {epochs: 3}
+model: {weight_init: xavier}
+augment: {crop_area: 0.85}
+ramp: {stages: [{until: 0.8, image_size: 32}]}
+train: {epochs: 3.3}
 optim: {name: muon, lr: 4e-3, betas: [0.9, 0.95], momentum: 0.9, warmup: 3%, schedule: wsd, cooldown: 60%}

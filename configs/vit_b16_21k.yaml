@@ -7,6 +7,5 @@ data: {exclude: required, image_size: 224, mean: [0.5, 0.5, 0.5], std: [0.5, 0.5
 augment: {crop_area: 0.05, randaugment: 10, randaugment_ops: 2, randaugment_policy: big_vision, mixup: 0.2}
 train: {epochs: 90, batch_size: 4096, objective: sigmoid}
 optim: {name: adamw, lr: 1e-3, weight_decay: 0.1, clip: 1.0, warmup: 10000, schedule: cosine}
-parallel: {zero: 1}
 run: {milestone_every: 10 epochs}
 transfer: {every: 5 epochs, protocols: [fewshot], final: [finetune]}

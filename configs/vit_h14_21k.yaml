@@ -2,3 +2,4 @@
 # Dosovitskiy et al. (2021), and with that recipe's departures.
 inherit: vit_l16_21k
 model: {name: vit_huge_patch14_224}
+parallel: {zero: null}

@@ -14,9 +14,9 @@ sweep:
   - {name: swin-t-7, model.name: swin_tiny_patch4_window7_224, train.epochs: 7}
   - {name: swin-b-30, model.name: swin_base_patch4_window7_224, train.epochs: 30}
   - {name: swin-l-30, model.name: swin_large_patch4_window7_224, train.epochs: 30}
-  - {name: bit-50x1-7, model.name: "timm:resnetv2_50x1_bit", model.weight_init: null, train.compile: false, train.epochs: 7}
-  - {name: bit-101x1-30, model.name: "timm:resnetv2_101x1_bit", model.weight_init: null, train.compile: false, train.epochs: 30}
-  - {name: bit-152x2-30, model.name: "timm:resnetv2_152x2_bit", model.weight_init: null, train.compile: false, train.epochs: 30}
+  - {name: bit-50x1-7, model.name: "timm:resnetv2_50x1_bit", model.weight_init: null, train.epochs: 7}
+  - {name: bit-101x1-30, model.name: "timm:resnetv2_101x1_bit", model.weight_init: null, train.epochs: 30}
+  - {name: bit-152x2-30, model.name: "timm:resnetv2_152x2_bit", model.weight_init: null, train.epochs: 30}
 stages:
   pretrain:
     each: true

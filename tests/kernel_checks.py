@@ -55,7 +55,7 @@ def in_a_model():
     import swinvit
     from swinvit.train import fusing
     from swinvit.train.layout import Layout
-    from swinvit.train.regions import prepare_blocks
+    from swinvit.train.regions import checkpoint_blocks, compile_blocks
 
     torch.manual_seed(0)
     model = swinvit.create_model("swin_tiny_patch4_window4_24", 3, dim=16, depth=[2], heads=[1])
@@ -70,8 +70,8 @@ def in_a_model():
     refused = fusing.fuse_windows(model, [24], layout, cpu), model.layers[0].blocks[0].attn.fused
     fusing.TOLERANCE["fp32"] = 1e-3
     accepted = fusing.fuse_windows(model, [24], layout, cpu), model.layers[0].blocks[0].attn.fused
-    recipe = swinvit.load_recipe("tiny_swin", ["train.compile=true", "parallel.activation_checkpointing=selective"])
-    prepare_blocks(model, recipe, backend="aot_eager")
+    checkpoint_blocks(model, "selective")
+    compile_blocks(model, "aot_eager")
     first, second = gradients(), gradients()
     return {
         "refused": refused,

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -12,7 +13,7 @@ import torch
 
 from swinvit import load_recipe
 from swinvit.errors import UserError
-from swinvit.train import launch, memory
+from swinvit.train import engine, launch, memory
 from swinvit.train.objectives import Objective
 
 RANK = int(os.environ["RANK"])
@@ -62,7 +63,19 @@ def held(notes):
     return mock.patch.object(Objective, "inputs", measuring)
 
 
-PROBES = {"rows": rows, "nan once": nan_at({3}), "nan from 6": nan_at(range(6, 99)), "held": held}
+def quick_compiler(notes):
+    """Dynamo and AOTAutograd for real, without the half minute that Inductor takes."""
+    torch._dynamo.reset()
+    return mock.patch.object(engine, "compile_blocks", partial(engine.compile_blocks, backend="aot_eager"))
+
+
+PROBES = {
+    "compiled": quick_compiler,
+    "rows": rows,
+    "nan once": nan_at({3}),
+    "nan from 6": nan_at(range(6, 99)),
+    "held": held,
+}
 
 for name, overrides, *probe in json.loads(Path(sys.argv[1]).read_text()):
     recipe, notes = load_recipe(name, overrides), []

@@ -118,7 +118,9 @@ class Cluster:
             "--net",
             "--uts",
             "--mount",
-            f"--wd={cwd or self.root}",
+            "env",
+            "-C",
+            cwd or self.root,
         ]
         result = subprocess.run(
             [*enter, *map(str, command)], env=self.environment | variables, capture_output=True, text=True, timeout=120

@@ -101,7 +101,7 @@ def test_damaged_files_decode_or_are_refused(kind, edits):
         first, second = (training_crop(bytes(data), Augment(), [0.3] * CROP_DRAWS, 16) for _ in range(2))
     except BadImage:
         return
-    assert first.shape == (16, 16, 3) and torch.equal(first, second)
+    assert first.shape == (3, 16, 16) and np.array_equal(first, second)
 
 
 @pytest.mark.parametrize("size", [224, 96])
@@ -112,7 +112,8 @@ def test_crops_stay_near_pillows(real, size):
         draws, image = uniform(1, [number], CROP_DRAWS)[0].tolist(), Image.open(path).convert("RGB")
         top, left, height, width = random_box(Augment(), draws, image.height, image.width)
         expected = image.crop((left, top, left + width, top + height)).resize((size, size), Image.Resampling.BICUBIC)
-        error = difference(training_crop(path.read_bytes(), Augment(), draws, size), expected)
+        expected = ImageOps.mirror(expected) if draws[-1] < 0.5 else expected
+        error = difference(training_crop(path.read_bytes(), Augment(), draws, size).transpose(1, 2, 0), expected)
         (scaled if min(height, width) >= 2 * size else exact).append((error.mean(), error.max()))
     assert np.max(exact, axis=0)[0] < 0.3 and np.mean(exact, axis=0)[0] < 0.03
     assert np.mean(scaled, axis=0)[0] < 4.5
@@ -219,7 +220,11 @@ def test_erasing_fills_one_box_with_normal_noise():
 def test_any_even_cut_of_a_batch_is_augmented_alike(step, pairs, policy):
     recipe = load_recipe("tiny_vit", [*EVERYTHING_ON, f"augment.randaugment_policy={policy}"])
     pixels = torch.stack([torch.from_numpy(decode(picture(i, i, (24, 24)))) for i in range(33)])
-    whole, share = augment(pixels, recipe, step, range(33), 1.0)
-    parts = [augment(pixels[r.start : r.stop], recipe, step, r, 1.0) for r in (range(2 * pairs), range(2 * pairs, 33))]
-    torch.testing.assert_close(torch.cat([images for images, _ in parts]), whole, atol=1e-6, rtol=0)
-    assert np.array_equal(np.concatenate([shares for _, shares in parts]), share)
+    pixels, (whole, parts) = pixels.permute(0, 3, 1, 2).contiguous(), torch.empty(2, 33, 3, 24, 24)
+    share = augment(pixels, whole, recipe, step, range(33), 1.0)
+    shares = [
+        augment(pixels[at], parts[at], recipe, step, range(33)[at], 1.0)
+        for at in (slice(2 * pairs), slice(2 * pairs, 33))
+    ]
+    torch.testing.assert_close(parts, whole, atol=1e-6, rtol=0)
+    assert np.array_equal(np.concatenate(shares), share)

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import swinvit
 from swinvit.kernels import fused_windows, triton_windows
-from swinvit.train.regions import prepare_blocks
+from swinvit.train.regions import checkpoint_blocks, compile_blocks
 
 pytestmark = pytest.mark.xdist_group("kernels")
 CASES = [(2 * w, 2 * w, w, shifted, "float32") for w in (7, 8, 12, 16) for shifted in (False, True)]
@@ -48,7 +48,9 @@ def test_the_kernel_is_used_only_after_its_check_and_works_compiled_and_checkpoi
 
 
 def compiled(kernel, window, dtype, capability, side):
-    sizes = fused_windows.constants((8, side, side, 288), 3, [window] * 2, [window // 2] * 2)
+    sizes = fused_windows.constants(
+        (8, side, side, 288), 3, [window] * 2, [window // 2] * 2, kernel is triton_windows.backward
+    )
     kinds = {"bias": "*fp32", "d_bias": "*fp32", "d_padding": "*fp32", "scale": "fp32", "B": "i32", "RUN": "i32"}
     signature = {name: "constexpr" if name in sizes else kinds.get(name, f"*{dtype}") for name in kernel.arg_names}
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
@@ -73,7 +75,7 @@ def test_compiles_with_no_spills_at_window_7(tmp_path, name, capability, window,
     assert window != 7 or "STACK:0 " in usage
 
 
-@pytest.mark.parametrize("checkpointing", ["0", "true", "selective"])
+@pytest.mark.parametrize("checkpointing", [0, 1, "selective"])
 @pytest.mark.parametrize(
     ("name", "sizes", "kinds"),
     [("vit_tiny_patch8_32", {"depth": 4}, 2), ("swin_tiny_patch4_window4_32", {"depth": [4], "heads": [2]}, 2)],
@@ -86,11 +88,8 @@ def test_a_compiled_block_is_one_graph_that_like_blocks_share(name, sizes, kinds
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    prepare_blocks(
-        model,
-        swinvit.load_recipe("tiny_vit", ["train.compile=true", f"parallel.activation_checkpointing={checkpointing}"]),
-        counting,
-    )
+    checkpoint_blocks(model, checkpointing)
+    compile_blocks(model, counting)
     for _ in range(3):
         model(torch.randn(4, 3, 32, 32)).sum().backward()
     assert len(graphs) == kinds  # ViT's last block, and Swin's shifted ones, differ from the rest

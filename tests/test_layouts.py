@@ -39,6 +39,8 @@ RUNS["uneven zero3"] = (3, "tiny_swin", ["parallel.zero=3", "parallel.activation
 RUNS["offload zero1"] = (2, "tiny_vit", ["parallel.zero=1", "parallel.offload=true", ACCUMULATE])
 RUNS["offload zero2"] = (2, "tiny_vit", ["parallel.zero=2", "parallel.offload=true", ACCUMULATE])
 RUNS["offload zero3"] = (2, "tiny_vit", ["parallel.zero=3", "parallel.offload=true", ACCUMULATE])
+RUNS["compiled zero2"] = (2, "tiny_swin", ["parallel.zero=2", "train.compile=true"], "compiled")
+RUNS["compiled zero3"] = (2, "tiny_vit", ["parallel.zero=3", "train.compile=true", RECOMPUTE], "compiled")
 SAME_LOSSES = list(RUNS)
 for zero in range(4):
     stage = f"parallel.zero={zero}"
@@ -54,7 +56,7 @@ for zero in range(4):
     RUNS[f"muon zero{zero}"] = (2 + zero % 2, "tiny_vit_fast", [stage, *FAST])
     RUNS[f"held zero{zero}"] = (2, "tiny_vit", [stage, *WIDE], "held")
 RUNS["muon swin"] = (2, "tiny_swin_fast", ["parallel.zero=2", *FAST])
-LAYOUT_KEYS = ("parallel.", "train.micro_batch_size", "data.workers", "train.precision")
+LAYOUT_KEYS = ("parallel.", "train.micro_batch_size", "data.workers", "train.precision", "train.compile")
 
 
 class Runs:
@@ -127,7 +129,7 @@ def distance(first, second):
 @pytest.mark.parametrize("name", SAME_LOSSES)
 def test_twenty_steps_give_the_same_losses(runs, name):
     run, alone = runs.root / name, runs.alone(name)
-    ranks, _, overrides = RUNS[name]
+    ranks, _, overrides, *_ = RUNS[name]
     zero = next((setting[-1] for setting in overrides if setting.startswith("parallel.zero")), "0")
     (started,) = events(run, "started")
     assert (started["engine"], started["ranks"]) == ("DDP" if zero == "0" else f"ZeRO-{zero}", ranks)

@@ -34,8 +34,8 @@ VIT_TI, SWIN_T = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "timm/swin_ti
 
 def photos(real, inputs, count=2):
     paths = sorted(real("photos").glob("*/*"))[:: 250 // count][:count]
-    pixels = torch.stack([evaluation_crop(path.read_bytes(), inputs) for path in paths])
-    return normalize(pixels.permute(0, 3, 1, 2).contiguous(), inputs.mean, inputs.std), paths
+    pixels = torch.stack([torch.tensor(evaluation_crop(path.read_bytes(), inputs)) for path in paths])
+    return normalize(pixels, inputs.mean, inputs.std), paths
 
 
 def randomized(model):

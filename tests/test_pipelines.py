@@ -8,7 +8,9 @@ from swinvit.jobs.pipeline import load_pipeline
 
 
 def test_values_stay_whole_arguments_and_a_sweep_pairs_its_stages():
-    _, stages = load_pipeline("study_pooling", ["data=/a b/$(x) {0..1}.tar", "task=a=/1", "task=b=/2", "out=o"])
+    _, stages = load_pipeline(
+        "study_pooling", ["data=/a b/$(x) {0..1}.tar", "task=a=/1", "task=b=/2", "out=o", "settings=train.seed=1"]
+    )
     assert [(stage.name, stage.after) for stage in stages] == [
         ("pretrain-token", []),
         ("pretrain-mean", []),
@@ -16,7 +18,7 @@ def test_values_stay_whole_arguments_and_a_sweep_pairs_its_stages():
         ("transfer-mean", ["pretrain-mean"]),
         ("report", ["transfer-token", "transfer-mean"]),
     ]
-    assert {"data.train=/a b/$(x) {0..1}.tar", "model.pool=mean"} <= set(stages[1].arguments)
+    assert {"data.train=/a b/$(x) {0..1}.tar", "model.pool=mean", "train.seed=1"} <= set(stages[1].arguments)
     assert stages[2].arguments[2:4] == ["--task=a=/1", "--task=b=/2"] and stages[4].arguments[1:3] == [
         "o/token",
         "o/mean",

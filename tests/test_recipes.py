@@ -18,12 +18,14 @@ from swinvit.train.optimizer import parameter_groups
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_shipped_recipe_builds(path):
+def test_every_shipped_recipe_builds(path, hub):
     recipe = load_recipe(path.stem)
+    if recipe.train.objective == "caption":
+        hub(recipe.caption.tokenizer.removeprefix("hf:"), ["tokenizer.json"])
     with torch.device("meta"):
         model = build_objective(recipe, [str(label) for label in range(10)]).model
         assert model.eval()(torch.empty(2, 3, recipe.data.image_size, recipe.data.image_size)).shape == (2, 10)
-    assert path.read_text().startswith("# ") and (recipe.data.exclude == "required") == ("21k" in path.stem)
+    assert path.read_text().startswith("# ") and (recipe.data.exclude == "required" or "21k" not in path.stem)
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "pipelines").glob("*.yaml")), ids=lambda path: path.stem)
@@ -157,7 +159,7 @@ def test_only_dense_weights_decay_and_only_the_blocks_go_to_muon():
         ("tiny_vit", ["parallel.offload=true"], "needs ZeRO"),
         ("tiny_vit", ["augment.mixup=1", "train.micro_batch_size=3"], "must be even"),
         ("tiny_vit", ["model.window=4"], "model.window is not a setting of a vit"),
-        ("tiny_swin", ["ramp.stages=[{until: 0.5, image_size: 24}]"], r"do not tile.*\[16, 32\]"),
+        ("tiny_swin", ["ramp.stages=[{until: 0.5, image_size: 24}]"], r"do not tile.*16, 32\]"),
         ("tiny_swin", ["ramp.stages=[{until: 0.5, patch_drop: 0.5}]"], "Only a ViT"),
     ],
 )

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 from conftest import unavailable
-from helpers import ROOT, SMALL, cli, events, series, wait_for, write_images
+from helpers import ROOT, SMALL, cli, events, picture, series, wait_for, write_images, write_tar
 from slurm_cluster import Cluster, is_installed
+from test_installed import SMALL_RECIPE, shell_blocks
 
 pytestmark = pytest.mark.slurm
 TINY = [
@@ -59,7 +60,7 @@ def logged(run):
 
 
 def test_one_sbatch_outlives_its_time_limit_and_a_node_and_ends_with_every_result(cluster, work, shapes):
-    run, task = work / "run", write_images(work / "task", 2, 20, seed=5)
+    run, task = work / "run", write_images(work / "task", 2, 20, seed=500)
     recipe = [*TINY, f"data.train={shapes}/packed", "data.exclude=none", "train.steps=240", "run.checkpoint_every=20"]
     options = "transfer.options={shots: [1], lr: [0.01, 0.1], set: [train.steps=2, data.image_size=32]}"
     job = sbatch(
@@ -135,7 +136,7 @@ def test_a_users_mistake_is_not_requeued(cluster, work):
 
 
 def test_a_pipeline_runs_as_jobs_through_a_requeue(cluster, work, shapes):
-    task, out = write_images(work / "task", 2, 20, seed=5), work / "out"
+    task, out = write_images(work / "task", 2, 20, seed=500), work / "out"
     text = (ROOT / "pipelines" / "vit_l16_21k.yaml").read_text()
     for large in ("parts: 32", "parts: 8", "parts: 16"):
         text = text.replace(large, "parts: 2" if large == "parts: 32" else "parts: 1")
@@ -169,3 +170,33 @@ def test_a_pipeline_runs_as_jobs_through_a_requeue(cluster, work, shapes):
     assert (
         found[0]["origin"]["clean_against"][0]["name"] == "shapes" and "finetune" in (out / "report.html").read_text()
     )
+
+
+def test_the_walk_through_and_then_fewer_nodes(cluster, work):
+    for label in range(4):
+        write_tar(
+            work / "raw" / f"n{label:08d}.tar",
+            [(f"n{label:08d}_{i}.JPEG", picture(1000 * label + i, label)) for i in range(20)],
+        )
+    for seed, task in enumerate(("imagenet", "cifar", "pets"), 1):
+        for split, each in (("train", 8), ("val", 3)):
+            write_images(work / task / split, 2, each, seed=100 * seed + 50 * (split == "val"))
+    (work / "configs").mkdir()
+    schedule = "transfer: {protocols: [fewshot], options: {shots: [1]}}\nparallel: {zero: 1}\n"
+    (work / "configs" / "vit_l16_21k.yaml").write_text(SMALL_RECIPE + schedule)
+    variables = {"RAW": "raw", "IMAGENET": "imagenet", "CIFAR": "cifar", "PETS": "pets", "PARTS": "1"}
+    for block in shell_blocks("docs/walkthrough.md"):
+        cluster.run("bash", "-ec", block, cwd=work, **variables)
+        cluster.wait_until_idle()
+    assert {row.split(",")[3] for row in (work / "table.csv").read_text().splitlines()[1:]} == {
+        "imagenet",
+        "cifar10",
+        "pets",
+    }
+    assert (work / "vit-l" / "model.safetensors").exists() and (work / "audit.png").exists()
+
+    (readme_command,) = shell_blocks("README.md", "## On a cluster")[:1]
+    longer = "run.branch_from=runs/vit_l16_21k run.dir=longer train.steps=8"
+    cluster.run("bash", "-ec", f"{readme_command.strip().replace('-N 4', '-N 1')} {longer}", cwd=work, **variables)
+    cluster.wait_until_idle()
+    assert [(start["step"], start["ranks"]) for start in events(work / "longer", "started")] == [(6, 1)]

@@ -289,7 +289,7 @@ def assert_exports_agree(exports, scratch):
     for folder, source in exports.items():
         theirs, ours = load_file(f"{folder}.out"), swinvit.load_model(source)
         inputs = ours.card.preprocessing
-        prepared = normalize(evaluation_crop(data, inputs).permute(2, 0, 1)[None], inputs.mean, inputs.std)
+        prepared = normalize(torch.tensor(evaluation_crop(data, inputs))[None], inputs.mean, inputs.std)
         assert (prepared - theirs["pixels"]).abs().mean() < 0.03
         with torch.no_grad():
             expected = ours.tokens(theirs["pixels"])[:, 0] if "backbone" in folder.name else ours(theirs["pixels"])

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Sequence
 
 import typer
@@ -24,6 +25,7 @@ for module in (data, training, evaluation):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     sys.argv[1:] = sys.argv[1:] if arguments is None else arguments
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, at every step
     status = 0
     try:
         app(prog_name="swinvit")

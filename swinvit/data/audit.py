@@ -107,7 +107,9 @@ def _contact_sheet(dataset: Dataset, recipe: Recipe, path: Path) -> str | None:
         return None
     draws = uniform(key(0, "crop"), range(count), CROP_DRAWS).tolist()
     crops = [training_crop(images[i * 37 % len(images)], recipe.augment, draws[i], SHEET_PIXELS) for i in range(count)]
-    shown = augment(torch.stack(crops), recipe, 0, range(count), 1.0)[0].permute(0, 2, 3, 1).numpy()
+    images_shown = torch.empty(count, 3, SHEET_PIXELS, SHEET_PIXELS)
+    augment(torch.from_numpy(np.ascontiguousarray(crops)), images_shown, recipe, 0, range(count), 1.0)
+    shown = images_shown.permute(0, 2, 3, 1).numpy()
     pixels = ((shown * recipe.data.std + recipe.data.mean) * 255).round().clip(0, 255).astype(np.uint8)
     grid = pixels.reshape(SHEET_ROWS, SHEET_COLUMNS, *pixels.shape[1:]).swapaxes(1, 2)
     with atomic(path) as partial:

@@ -1,4 +1,4 @@
-"""The device's share of preprocessing: flip, RandAugment, normalisation, erasing, mixup and CutMix.
+"""The device's share of preprocessing: RandAugment, normalisation, erasing, mixup and CutMix.
 
 Positions 2k and 2k+1 of a batch are mixed with each other, so any even share of it can be augmented alone.
 """
@@ -11,7 +11,7 @@ from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 from swinvit.data.normalization import normalize
-from swinvit.data.randaugment import DRAWS_PER_OP, inside, randaugment
+from swinvit.data.randaugment import DRAWS_PER_OP, inside, put, randaugment
 from swinvit.data.randomness import key, uniform
 from swinvit.kernels.upload import send
 from swinvit.recipe.schema import Recipe
@@ -40,8 +40,7 @@ def erase(images: Tensor, draws: np.ndarray, chance: float, seed: int) -> None:
     corner = np.floor([y, x] * (size - extent + 1))
     mask = inside(send(np.vstack([corner, corner + extent]).T, device), size, size)
     noise = _noise(seed, size, device).index_select(0, send((offset * NOISE_OFFSETS).astype(np.int64), device))
-    index = send(members, device)
-    images.index_copy_(0, index, torch.where(mask, noise, images.index_select(0, index)))
+    put(images, members, torch.where(mask, noise, images.index_select(0, send(members, device))))
 
 
 def mix(images: Tensor, draws: np.ndarray, mixup: float, cutmix: float, chance: float) -> np.ndarray:
@@ -67,23 +66,19 @@ def mix(images: Tensor, draws: np.ndarray, mixup: float, cutmix: float, chance: 
     return np.append(share.repeat(2), np.ones(len(images) % 2))
 
 
-def augment(pixels: Tensor, recipe: Recipe, step: int, positions: range, strength: float) -> tuple[Tensor, np.ndarray]:
-    """uint8 [B, H, W, 3] -> what the model is given, and each image's share of its own label."""
+def augment(pixels: Tensor, out: Tensor, recipe: Recipe, step: int, positions: range, strength: float) -> np.ndarray:
+    """From uint8 `pixels` to what the model is given, in `out`. Returns each image's share of its own label."""
     settings, seed = recipe.augment, recipe.train.seed
 
     def draws(purpose: str, count: int, of: range = positions) -> np.ndarray:
         return uniform(key(seed, purpose, step), np.arange(of.start, of.stop, of.step), count)
 
-    images = pixels.permute(0, 3, 1, 2).contiguous()
-    if settings.flip:
-        index = send(np.flatnonzero(draws("flip", 1)[:, 0] < 0.5), images.device)
-        images.index_copy_(0, index, images.index_select(0, index).flip(3))
     if settings.randaugment:
-        choices = draws("randaugment", settings.randaugment_ops * DRAWS_PER_OP)
-        randaugment(images, choices, settings.randaugment * strength, settings.randaugment_policy, recipe.data.mean)
-    images = normalize(images, recipe.data.mean, recipe.data.std)
+        pixels, choices = pixels.clone(), draws("randaugment", settings.randaugment_ops * DRAWS_PER_OP)
+        randaugment(pixels, choices, settings.randaugment * strength, settings.randaugment_policy, recipe.data.mean)
+    images = normalize(pixels, recipe.data.mean, recipe.data.std, out)
     if settings.erase:
         erase(images, draws("erase", 6), settings.erase * strength, seed)
     if not recipe.mixes:
-        return images, np.ones(len(images))
-    return images, mix(images, draws("mix", 5, positions[:-1:2]), settings.mixup, settings.cutmix, strength)
+        return np.ones(len(images))
+    return mix(images, draws("mix", 5, positions[:-1:2]), settings.mixup, settings.cutmix, strength)

@@ -12,9 +12,8 @@ from torch import Tensor
 from swinvit.console import warn
 from swinvit.data.augment import augment
 from swinvit.data.corpus import Corpus, open_corpus
-from swinvit.data.dataset import Dataset
+from swinvit.data.dataset import Dataset, blocks
 from swinvit.data.loader import Decoded, default_workers, load_steps
-from swinvit.data.order import split_evenly
 from swinvit.errors import UserError
 from swinvit.files import append_record, read_records
 from swinvit.kernels.upload import send
@@ -36,16 +35,19 @@ def make_batch(corpus: Corpus, decoded: Decoded, step: int, share: range, positi
     """Augments those `positions` of the `share` that was decoded."""
     part = slice(positions.start - share.start, positions.stop - share.start)
     pixels, strength = decoded.pixels[part], corpus.schedule.augment_strength(step)
-    if pixels.is_cuda or pixels[..., 0].numel() <= CPU_CHUNK_PIXELS:
-        return Batch(step, positions, decoded.rows[part], *augment(pixels, corpus.recipe, step, positions, strength))
-    # A CPU is quicker on as many images as fit its cache.
-    images, own_share = torch.empty(len(pixels), 3, *pixels.shape[1:3]), np.empty(len(pixels))
-    for chunk in split_evenly(
-        range(len(pixels)), min(len(pixels) // 2 or 1, -(-pixels[..., 0].numel() // CPU_CHUNK_PIXELS)), 2
-    ):
-        at = slice(chunk.start, chunk.stop)
-        images[at], own_share[at] = augment(pixels[at], corpus.recipe, step, positions[at], strength)
-    return Batch(step, positions, decoded.rows[part], images, own_share)
+    if pixels.is_cpu:
+        # NumPy asks for huge pages, and a CPU is quicker on as many images at a time as fit its cache.
+        images, count = (
+            torch.from_numpy(np.empty(pixels.shape, np.float32)),
+            2 * -(-CPU_CHUNK_PIXELS // pixels[0].numel()),
+        )
+    else:
+        images, count = torch.empty_like(pixels, dtype=torch.float32), len(pixels)
+    shares = [
+        augment(pixels[at], images[at], corpus.recipe, step, positions[at], strength)
+        for at in blocks(len(pixels), count)
+    ]
+    return Batch(step, positions, decoded.rows[part], images, np.concatenate(shares))
 
 
 def sparse_targets(dataset: Dataset, batch: Batch, sum_to_one: bool) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The host's share of preprocessing: choose a box, decode it, and resize it as uint8."""
+"""The host's share of preprocessing: choose a box, decode it, resize it as uint8, and flip it."""
 
 import math
 from functools import partial
@@ -6,21 +6,20 @@ from functools import partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from swinvit.data.decode import Box, decode, decode_box
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.recipe.schema import Augment
 
 ATTEMPTS = 10
-CROP_DRAWS = 2 + 2 * ATTEMPTS
+CROP_DRAWS = 3 + 2 * ATTEMPTS  # two for the place, two for each attempt at a size, and one for the flip
 MAX_ASPECT = 4 / 3
 
 
-def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bicubic") -> Tensor:
+def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bicubic") -> np.ndarray:
     """[H, W, 3] uint8, antialiased as Pillow does it."""
     batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    return F.interpolate(batch, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0)
+    return F.interpolate(batch, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
 
 
 def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:
@@ -28,7 +27,7 @@ def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tu
         side = math.sqrt(augment.crop_area) if augment.crop == "shift" else 1
         return max(1, round(height * side)), max(1, round(width * side))
     # Inception's crop, with the distribution of torchvision's RandomResizedCrop.
-    for attempt in range(2, CROP_DRAWS, 2):
+    for attempt in range(2, CROP_DRAWS - 1, 2):
         area = height * width * (augment.crop_area + (1 - augment.crop_area) * draws[attempt])
         aspect = MAX_ASPECT ** (2 * draws[attempt + 1] - 1)
         tall, wide = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
@@ -42,12 +41,14 @@ def random_box(augment: Augment, draws: list[float], height: int, width: int) ->
     return int(draws[0] * (height - tall + 1)), int(draws[1] * (width - wide + 1)), tall, wide
 
 
-def training_crop(data: bytes, augment: Augment, draws: list[float], size: int) -> Tensor:
-    return resize(decode_box(data, partial(random_box, augment, draws), size), size, size)
+def training_crop(data: bytes, augment: Augment, draws: list[float], size: int) -> np.ndarray:
+    """[3, size, size], as a view that the caller's copy into its batch makes contiguous."""
+    pixels = resize(decode_box(data, partial(random_box, augment, draws), size), size, size).transpose(2, 0, 1)
+    return pixels[..., ::-1] if augment.flip and draws[-1] < 0.5 else pixels
 
 
-def evaluation_crop(data: bytes, inputs: Preprocessing) -> Tensor:
-    """Decoded at full size, with torchvision's rounding, so that scores equal those published."""
+def evaluation_crop(data: bytes, inputs: Preprocessing) -> np.ndarray:
+    """[3, size, size]. Decoded at full size, with torchvision's rounding, so that scores equal those published."""
     pixels, size, short = decode(data), inputs.size, int(inputs.size / inputs.crop + 1e-6)
     height, width = pixels.shape[:2]
     if max(height, width) > 64 * min(height, width) and not inputs.squash:  # most of it would be resized for nothing
@@ -56,4 +57,4 @@ def evaluation_crop(data: bytes, inputs: Preprocessing) -> Tensor:
         height, width = pixels.shape[:2]
     height, width = (short if inputs.squash else int(short * side / min(height, width)) for side in (height, width))
     top, left = round((height - size) / 2), round((width - size) / 2)
-    return resize(pixels, height, width, inputs.interpolation)[top : top + size, left : left + size]
+    return resize(pixels, height, width, inputs.interpolation)[top : top + size, left : left + size].transpose(2, 0, 1)

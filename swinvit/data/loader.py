@@ -28,7 +28,7 @@ MAX_DEFAULT_WORKERS = 12
 
 
 class Decoded(NamedTuple):
-    pixels: Tensor  # uint8 [B, H, W, 3]
+    pixels: Tensor  # uint8 [B, 3, H, W]
     rows: np.ndarray
     bad: list[tuple[int, str]]  # the rows that were replaced, and why
 
@@ -48,7 +48,7 @@ def _decode_steps(corpus: Corpus, positions: range, steps: range) -> Iterator[De
             for i, (first_choice, data) in enumerate(samples):
                 for attempt in range(1, MAX_STAND_INS + 1):
                     try:
-                        batch.pixels[i] = training_crop(data, recipe.augment, draws[i], size)
+                        batch.pixels.numpy()[i] = training_crop(data, recipe.augment, draws[i], size)
                         break
                     except BadImage as error:
                         batch.bad.append((int(batch.rows[i]), str(error)))
@@ -104,7 +104,7 @@ def _decode_for_evaluation(reader: Reader, chunks: list[np.ndarray], inputs: Pre
         pixels = new_pixels(len(rows), inputs.size)
         for i, data in enumerate(reader.read(rows)):
             try:
-                pixels[i] = evaluation_crop(data, inputs)
+                pixels.numpy()[i] = evaluation_crop(data, inputs)
             except BadImage as error:
                 raise UserError(
                     f"Cannot decode {reader.dataset.where(rows[i])}: {error}. A score without it would not be "
@@ -122,6 +122,4 @@ def load_rows(
     producers = [partial(_decode_for_evaluation, reader, chunks[worker::count], inputs) for worker in range(count)]
     with closing(interleave(producers, in_process=not workers, pin=device.type == "cuda")) as batches:
         for pixels in batches:
-            yield normalize(
-                pixels.to(device, non_blocking=True).permute(0, 3, 1, 2).contiguous(), inputs.mean, inputs.std
-            )
+            yield normalize(pixels.to(device, non_blocking=True), inputs.mean, inputs.std)

@@ -16,8 +16,7 @@ def _affine(mean: tuple[float, ...], std: tuple[float, ...], device: torch.devic
     return send(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device).view(2, 3, 1, 1)
 
 
-def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float], out: Tensor | None = None) -> Tensor:
     """uint8 [B, 3, H, W] -> fp32."""
     scale, shift = _affine(tuple(mean), tuple(std), images.device)
-    floats = images.float()
-    return torch.addcmul(shift, floats, scale, out=floats)
+    return (images.float() if out is None else out.copy_(images)).mul_(scale).add_(shift)

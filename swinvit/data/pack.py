@@ -4,6 +4,7 @@ import gzip
 import shutil
 import zlib
 from dataclasses import asdict, dataclass
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -143,6 +144,8 @@ def pack(
     pending = [
         n for n in task.share(range(len(outputs))) if not (outputs[n].part.exists() and outputs[n].shard.exists())
     ]
+    if options.short_side and pending:
+        import_module("swinvit.data.crops")  # once, and not in every worker
     list(parallel_map(write, pending, "Writing shards"))
     if stage is None:
         for stale in {*out.glob("*.tar"), *out.glob(f"{HOLDOUT}/*.tar")} - {output.shard for output in outputs}:

@@ -113,11 +113,17 @@ def matrices(names: np.ndarray, amounts: np.ndarray) -> np.ndarray:
     return result
 
 
+def put(images: Tensor, members: np.ndarray, chosen: Tensor) -> None:
+    """images[members] = chosen, as whole-image copies: index_copy_ goes byte by byte on a CPU."""
+    torch._foreach_copy_([images[member] for member in members.tolist()], list(chosen))
+
+
 def inside(boxes: Tensor, height: int, width: int) -> Tensor:
     """[B, 4] as top, left, bottom, right -> [B, 1, H, W]."""
     y, x = torch.arange(height, device=boxes.device)[:, None], torch.arange(width, device=boxes.device)
     top, left, bottom, right = boxes[..., None, None, None].unbind(1)
-    return ((y >= top) & (y < bottom)) & ((x >= left) & (x < right))
+    rows, columns = (y >= top) & (y < bottom), (x >= left) & (x < right)
+    return (rows.view(torch.uint8) & columns.view(torch.uint8)).view(torch.bool)  # bool is not vectorised on a CPU
 
 
 PIXEL_OPS: dict[str, Operation] = {
@@ -171,8 +177,7 @@ def randaugment(images: Tensor, draws: np.ndarray, magnitude: float, policy: str
         groups = np.where(np.isin(names, WARPS), "warp", names)
         for group in sorted(set(groups) - {""}):
             members = np.flatnonzero(groups == group)
-            index = send(members, device)
-            chosen = images.index_select(0, index)
+            chosen = images.index_select(0, send(members, device))
             if group == "warp":
                 transforms = send(matrices(names[members], amounts[members]), device)
                 chosen = warp(chosen, transforms, fill, "bilinear" if timm else "nearest")
@@ -182,4 +187,4 @@ def randaugment(images: Tensor, draws: np.ndarray, magnitude: float, policy: str
                 chosen = chosen.masked_fill_(inside(boxes, *images.shape[2:]), 128)
             else:
                 chosen = PIXEL_OPS[group](chosen, send(amounts[members], device).view(-1, 1, 1, 1))
-            images.index_copy_(0, index, chosen)
+            put(images, members, chosen)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
-from PIL import Image
 
 from swinvit.data import tar
 from swinvit.data.dataset import Shard
@@ -26,12 +25,13 @@ class Sample(NamedTuple):
 
 def shrunk(data: bytes, short_side: int) -> bytes:
     """The image as a JPEG with that shorter side, unless it is no larger already."""
+    from swinvit.data.crops import resize  # torch is slow to import, and only resizing needs it
+
     height, width = stored_size(data)
     if (scale := short_side / min(height, width)) >= 1:
         return data
-    image = Image.fromarray(decode(data, short_side))
-    image = image.resize((round(width * scale), round(height * scale)), Image.Resampling.BICUBIC)
-    return simplejpeg.encode_jpeg(np.asarray(image), JPEG_QUALITY, colorsubsampling="420")
+    pixels = resize(decode(data, short_side), round(height * scale), round(width * scale))
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420")
 
 
 def _extension(image: bytes) -> str:

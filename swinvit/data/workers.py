@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -19,9 +20,9 @@ Producer = Callable[[], Iterator[Any]]
 def new_pixels(count: int, size: int) -> Tensor:
     """In a worker, already in shared memory, so that handing it over copies nothing."""
     if get_worker_info() is None:
-        return torch.empty(count, size, size, 3, dtype=torch.uint8)
-    storage = torch.UntypedStorage._new_shared(count * size * size * 3)
-    return torch.empty(0, dtype=torch.uint8).set_(storage).view(count, size, size, 3)
+        return torch.from_numpy(np.empty((count, 3, size, size), np.uint8))  # NumPy asks for huge pages
+    storage = torch.UntypedStorage._new_shared(count * 3 * size * size)
+    return torch.empty(0, dtype=torch.uint8).set_(storage).view(count, 3, size, size)
 
 
 class _Producers(IterableDataset):

@@ -103,7 +103,7 @@ def load_pipeline(name: str, assignments: Sequence[str]) -> tuple[Path, list[Sta
         pipeline = _Pipeline.model_validate(read_mapping(path))
     except ValidationError as error:
         raise UserError(f"{path}: {explain(error, depth=3)}") from None
-    variables: dict[str, Any] = {"out": f"runs/{path.stem}", **pipeline.variables}
+    variables: dict[str, Any] = {"out": f"runs/{path.stem}", "settings": [], **pipeline.variables}
     given: dict[str, list[str]] = {}
     for assignment in assignments:
         variable, equals, value = assignment.partition("=")
@@ -122,11 +122,8 @@ def load_pipeline(name: str, assignments: Sequence[str]) -> tuple[Path, list[Sta
             raise UserError(f"{path}: {title} comes after {unknown[0]}, which is not a stage above it.")
         copies[title] = {point: f"{title}-{point}" for point in points} if stage.each else {None: title}
         for point, own in copies[title].items():
-            sweep = (
-                {"point": list(points), "settings": []}
-                if point is None
-                else {"point": point, "settings": points[point]}
-            )
+            settings = [*_words(variables["settings"]), *points.get(point or "", [])]
+            sweep = {"point": list(points) if point is None else point, "settings": settings}
             arguments = _fill(_words(stage.command), variables | sweep, path)
             if not arguments or arguments[0] not in COMMANDS:
                 raise UserError(

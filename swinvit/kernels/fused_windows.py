@@ -13,10 +13,14 @@ PROGRAMS = 1024  # about; enough to fill a GPU several times over
 MIN_RUN = 4  # images a program, over which it spreads the cost of the bias
 
 
-def constants(shape: torch.Size, heads: int, window: list[int], shift: list[int]) -> dict[str, int]:
+def constants(shape: torch.Size, heads: int, window: list[int], shift: list[int], backward: bool) -> dict[str, int]:
     head_dim, keys = shape[3] // 3 // heads, max(16, triton.next_power_of_2(window[0] * window[1]))
     geometry = dict(zip(("H", "W", "WH", "WW", "SH", "SW"), (*shape[1:3], *window, *shift)))
-    tiles = {"QUERIES": keys if keys <= 64 else 16, "KEYS": keys, "CHANNELS": max(16, triton.next_power_of_2(head_dim))}
+    tiles = {
+        "QUERIES": 16 if backward and keys > 64 else min(keys, 64),
+        "KEYS": keys,
+        "CHANNELS": max(16, triton.next_power_of_2(head_dim)),
+    }
     return geometry | {"HEADS": heads, "D": head_dim} | tiles
 
 
@@ -38,7 +42,7 @@ def window_attention(
     qkv: Tensor, padding: Tensor, bias: Tensor, window: list[int], shift: list[int], scale: float
 ) -> Tensor:
     """[B, H, W, 3C] -> [B, H, W, C]. `padding` [3C] is the qkv of a padded place, and `bias` is fp32 [heads, N, N]."""
-    sizes, (units, runs, run) = constants(qkv.shape, len(bias), window, shift), _grid(qkv, len(bias), window)
+    sizes, (units, runs, run) = constants(qkv.shape, len(bias), window, shift, False), _grid(qkv, len(bias), window)
     out = qkv.new_empty(*qkv.shape[:3], qkv.shape[3] // 3)
     triton_windows.forward[units, runs, triton.cdiv(bias.shape[1], sizes["QUERIES"])](
         qkv.contiguous(), padding.contiguous(), bias.contiguous(), out, scale, len(qkv), run,
@@ -51,7 +55,7 @@ def window_attention(
 def window_attention_backward(
     d_out: Tensor, qkv: Tensor, padding: Tensor, bias: Tensor, window: list[int], shift: list[int], scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    sizes, (units, runs, run) = constants(qkv.shape, len(bias), window, shift), _grid(qkv, len(bias), window)
+    sizes, (units, runs, run) = constants(qkv.shape, len(bias), window, shift, True), _grid(qkv, len(bias), window)
     slots = runs * units // len(bias)
     d_qkv, d_padding = qkv.new_empty(qkv.shape), bias.new_zeros(slots, len(bias), 3, sizes["D"])
     d_bias = (bias.new_empty if sizes["QUERIES"] >= bias.shape[1] else bias.new_zeros)(slots, *bias.shape)

@@ -32,6 +32,11 @@ class SwinConfig(EncoderConfig):
         """Tokens along one side of a stage's map."""
         return -(-image_size // (self.patch << stage))
 
+    def tiles(self, image_size: int) -> bool:
+        """Whether no stage has to pad its map to whole windows."""
+        sides = (self.side(stage, image_size) for stage in range(len(self.depth)))
+        return all(side <= self.window or side % self.window == 0 for side in sides)
+
     def stage_window(self, stage: int) -> int:
         return min(self.window, self.side(stage, self.image_size))
 

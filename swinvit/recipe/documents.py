@@ -71,9 +71,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def find_document(name: str | Path, folder: str, beside: Path = Path()) -> Path:
-    """A YAML file by its path, or by its name among those shipped in `folder`."""
+    """A YAML file by its path or its name. A copy in ./`folder`, as `swinvit init` makes, comes before the shipped."""
     given = beside / Path(name).expanduser()
-    for path in (given, Path(f"{given}.yaml"), shipped(folder) / f"{name}.yaml", shipped(folder) / name):
+    for path in (
+        Path(f"{place}{end}") for place in (given, Path(folder, name), shipped(folder) / name) for end in ("", ".yaml")
+    ):
         if path.is_file():
             return path
     names = sorted(path.stem for path in shipped(folder).glob("*.yaml"))

@@ -186,8 +186,8 @@ class Train(Section):
     """Share of each target that is spread evenly over all classes."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is the launcher's choice if it made one, else bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
-    compile: bool = False
-    """Compile each block. Needs a C compiler."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile each block, which needs a C compiler. `auto` does so on a GPU, where there is one."""
     fused_windows: bool = True
     """On a GPU, run Swin's attention as one Triton kernel, once it has passed its check there."""
     ema: Rate = 0.0

@@ -63,20 +63,21 @@ def build_model(recipe: Recipe, classes: list[str]) -> Encoder:
 def _check_model(recipe: Recipe, model: Encoder) -> None:
     if any(stage.patch_drop for stage in recipe.ramp.stages) and not isinstance(model, ViT):
         raise UserError("Only a ViT can drop patches. Remove patch_drop from ramp.stages.")
-    wants_blocks = recipe.optim.name == "muon" or recipe.train.compile or recipe.parallel.activation_checkpointing
+    wants_blocks = (
+        recipe.optim.name == "muon" or recipe.train.compile is True or recipe.parallel.activation_checkpointing
+    )
     if isinstance(model, Baseline) and (wants_blocks or recipe.run.inspect_every):
         raise UserError("Muon, compiling, activation checkpointing and inspection are for ViT and Swin. Turn them off.")
     for size in (stage.image_size for stage in recipe.ramp.stages if stage.image_size):
         if isinstance(model, ViT | Swin) and size % model.config.patch:
             raise UserError(f"ramp.stages: {size} px is not a multiple of the {model.config.patch} px patch.")
         if isinstance(model, Swin):
-            first, window = size // model.config.patch, model.config.window
-            if first > window and first % window:
-                good = [
-                    n * window * model.config.patch
-                    for n in range(1, recipe.data.image_size // window // model.config.patch + 1)
-                ]
-                raise UserError(f"ramp.stages: windows of {window} do not tile a {size} px image. Use one of {good}.")
+            config = model.config
+            good = [
+                side for side in range(config.patch, recipe.data.image_size + 1, config.patch) if config.tiles(side)
+            ]
+            if not config.tiles(size):
+                raise UserError(f"ramp.stages: windows of {config.window} do not tile {size} px. Use one of {good}.")
 
 
 def build_objective(recipe: Recipe, classes: list[str]) -> Objective:
@@ -110,8 +111,10 @@ def choose_layout(recipe: Recipe, device: torch.device) -> Layout:
     if recipe.parallel.offload and not zero:
         raise UserError("parallel.offload needs ZeRO. Set parallel.zero to 1, 2 or 3.")
     compiler = os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++")
-    if recipe.train.compile and not shutil.which(compiler):
+    if recipe.train.compile is True and not shutil.which(compiler):
         raise UserError(
             f"train.compile needs {compiler}, which is not on PATH. Install it, or set train.compile=false."
         )
-    return Layout(zero, bool(zero) and (recipe.parallel.offload or launched_offload), precision, on_gpu)
+    compiled = recipe.train.compile is True or bool(recipe.train.compile and on_gpu and shutil.which(compiler))
+    offload = bool(zero) and (recipe.parallel.offload or launched_offload)
+    return Layout(zero, offload, precision, on_gpu, compiled=compiled)

@@ -28,7 +28,7 @@ from swinvit.train.muon import Orthogonalizer
 from swinvit.train.objectives import Objective
 from swinvit.train.optimizer import Guard, Update, parameter_groups
 from swinvit.train.ranks import TIMEOUT, Ranks, start_group
-from swinvit.train.regions import prepare_blocks
+from swinvit.train.regions import checkpoint_blocks, compile_blocks
 
 
 def launcher_settings() -> tuple[int | None, str | None, bool]:
@@ -55,6 +55,7 @@ def _deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
         # One sub-group for each parameter group, so that Muon sees all of a rank's fragments at once.
         zero |= {"sub_group_size": 2 * parameters, "stage3_prefetch_bucket_size": bucket}
         zero |= {"stage3_param_persistence_threshold": 10_000, "stage3_max_live_parameters": 4 * bucket}
+        zero["stage3_max_reuse_distance"] = 4 * bucket  # by default a model of this size would stay gathered whole
         # That option replaces F.linear for the whole process, with one that adds the bias in place. Selective
         # activation checkpointing then adds it twice.
         zero["memory_efficient_linear"] = False
@@ -116,7 +117,9 @@ class Engine:
             sizes = [recipe.data.image_size, *(stage.image_size for stage in recipe.ramp.stages if stage.image_size)]
             if outcome := fuse_windows(objective.model, sizes, layout, ranks.device):
                 say(outcome, every_rank="reference:" in outcome)
-        prepare_blocks(objective, recipe)
+        checkpoint_blocks(objective, recipe.parallel.activation_checkpointing)
+        if layout.compiled:
+            compile_blocks(objective)
         objective.forward = layout.autocast()(objective.forward)  # type: ignore[method-assign]
         self._prepare(recipe)
         if layout.zero:

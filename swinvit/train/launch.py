@@ -41,6 +41,8 @@ def _announce(run: Session, resumed: bool) -> None:
         "ranks": run.ranks.world,
         "precision": layout.precision,
         "offload": layout.offload,
+        "compiled": layout.compiled,
+        "device": hardware.device_name(run.ranks.device),
         "micro_batch_size": run.micro_batch_size,
         "micro_steps": layout.micro_steps,
         "workers": run.workers,

@@ -19,6 +19,7 @@ class Layout:
     precision: str
     on_gpu: bool
     micro_steps: int = 1
+    compiled: bool = False
 
     def autocast(self) -> torch.autocast:
         half = self.precision != "fp32"

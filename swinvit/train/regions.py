@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from swinvit.models.encoder import Encoder
 from swinvit.models.layers import Block
-from swinvit.recipe.schema import Recipe
 
 MAX_GRAPHS = 256  # Swin has eight kinds of block, times the image sizes and micro-batch sizes of a run
 _PRODUCTS = [
@@ -33,23 +32,18 @@ def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., A
     return run
 
 
-def blocks_of(model: nn.Module) -> list[nn.Module]:
-    return [part for part in model.modules() if isinstance(part, Block)]
-
-
 def checkpoint_blocks(model: nn.Module, every: int | str) -> None:
     """Replaces `forward` on the blocks themselves, so that parameters keep their names."""
-    for number, block in enumerate(blocks_of(model)):
+    for number, block in enumerate(part for part in model.modules() if isinstance(part, Block)):
         if every == "selective" or (every and number % int(every) == 0):
-            block.forward = _recomputed(block.forward, every == "selective")
+            block.forward = _recomputed(block.forward, every == "selective")  # type: ignore[method-assign]
 
 
-def prepare_blocks(model: nn.Module, recipe: Recipe, backend: Any = "inductor") -> None:
-    checkpoint_blocks(model, recipe.parallel.activation_checkpointing)
-    if recipe.train.compile:
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MAX_GRAPHS
-        for part in model.modules():
-            if isinstance(part, Encoder):
-                part.skips_dropped = False
-        for block in blocks_of(model):
-            block.forward = torch.compile(block.forward, fullgraph=True, dynamic=False, backend=backend)
+def compile_blocks(model: nn.Module, backend: Any = "inductor") -> None:
+    """Like blocks share a graph, so this takes the time of a few blocks, once for each input size."""
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MAX_GRAPHS
+    for part in model.modules():
+        if isinstance(part, Encoder):
+            part.skips_dropped = False
+        elif isinstance(part, Block):
+            part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False, backend=backend)  # type: ignore[method-assign]

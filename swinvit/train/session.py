@@ -121,7 +121,7 @@ class Session:
         self.done = self.start
 
     def beat(self, doing: str, step: int) -> None:
-        compiles = self.recipe.train.compile and step in (
+        compiles = self.engine.layout.compiled and step in (
             self.start,
             *(end for end, _, _ in self.corpus.schedule.stages()),
         )
