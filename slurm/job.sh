@@ -5,7 +5,7 @@ set -u
 source "$SWINVIT_SLURM_DIR/site.sh"
 swinvit_environment || exit 2
 
-readonly USER_ERROR=2 STOPPED=75
+readonly USER_ERROR=2 STOPPED=75 TIMED_OUT=124
 kind=$1
 shift
 if [[ $1 == pretrain ]]; then
@@ -43,9 +43,12 @@ fi
 cores=$(tr ',' '\n' <<< "$SLURM_JOB_CPUS_PER_NODE" | sed 's/(.*//' | sort -n | head -n 1)
 
 now=$(date +%s)
+limit=()
 if end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$job" --format=%e) && [[ $end =~ ^[0-9]+$ ]]; then
   margin=$(((end - now) / 4))
   export SWINVIT_DEADLINE=$((end - (margin < SWINVIT_SAVE_SECONDS ? margin : SWINVIT_SAVE_SECONDS)))
+  # pack, index and dedup have nothing to save: they continue from whatever a kill leaves.
+  [[ $kind == cpu ]] && limit=(timeout --foreground $((SWINVIT_DEADLINE - now)))
 fi
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=$((10000 + (SLURM_JOB_ID * 7 + restarts) % 20000)) SWINVIT_STOPPED_STATUS=$STOPPED
@@ -59,11 +62,12 @@ trap : TERM                               # the ranks get it too, and need time 
 srun --nodes="$nodes" --ntasks=$((nodes * ranks)) --ntasks-per-node="$ranks" \
   --cpus-per-task=$((cores > ranks ? cores / ranks : 1)) --wait=20 --kill-on-bad-exit=0 $SWINVIT_SRUN_OPTIONS \
   bash -c 'export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS; exec "$@"' rank \
-  $SWINVIT_CONTAINER swinvit "$@" &
+  ${limit[@]+"${limit[@]}"} $SWINVIT_CONTAINER swinvit "$@" &
 step=$!
 while kill -0 $step 2> /dev/null; do wait $step; done  # a trapped signal ends `wait` early
 wait $step
 status=$?
+((status == TIMED_OUT)) && status=$STOPPED
 
 # After scancel, and where Slurm requeues the job by itself, its state is no longer RUNNING.
 if ((status != 0 && status != USER_ERROR)) && [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then

@@ -145,6 +145,9 @@ def test_one_key_in_two_shards_is_two_samples(tmp_path):
     for line, rows in (("s0", [0, 2]), ("s-1.tar:s0", [2]), ("s2.JPG", [3])):
         (tmp_path / "list").write_text(f"\ufeff# mine\r\n\r\n {line} \r\n")
         assert read_exclusions(dataset, tmp_path / "list")[0] == rows
+    (tmp_path / "list").write_text("\n")
+    with pytest.raises(UserError, match="is empty"):
+        read_exclusions(dataset, tmp_path / "list")
     (tmp_path / "list").write_text("s0\nother\n")
     with pytest.raises(UserError, match="line 2: .* has no sample 'other'"):
         read_exclusions(dataset, tmp_path / "list")
@@ -244,6 +247,22 @@ def test_lists_as_people_save_them(tmp_path, text):
         (tmp_path / name).write_bytes(IMAGE)
     (tmp_path / "list.csv").write_bytes(text.encode())
     assert contents(tmp_path / "list.csv") == [("é", "cat", IMAGE), ("c", "dog", IMAGE)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.jpg,cat\na.jpg,Cat\n", "one way"),
+        ("cat,a.jpg\n", "must be the first column"),
+        ("a.jpg,cat,7\n", "more than a path"),
+        ("path,label\n", "lists no image"),
+    ],
+)
+def test_an_ambiguous_list_is_refused(tmp_path, text, message):
+    (tmp_path / "a.jpg").write_bytes(IMAGE)
+    (tmp_path / "list.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        open_dataset(str(tmp_path / "list.csv"))
 
 
 def test_bad_images_are_replaced_alike_on_any_layout_up_to_a_budget(tmp_path, capsys):

@@ -227,6 +227,11 @@ def test_tasks_in_their_own_layouts(real, task, tmp_path):
     }
 
 
+def test_a_class_called_train_is_not_a_split(tmp_path):
+    (write_images(tmp_path, 3, 2) / "class1").rename(tmp_path / "train")
+    assert [len(rows) for _, rows in guarded_images([str(tmp_path)]).values()] == [6]
+
+
 class Booby:
     def __reduce__(self):
         return sys.exit, ()

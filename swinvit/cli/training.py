@@ -89,7 +89,6 @@ def run_stage(context: typer.Context, out: Path, name: str, length: int, command
     from swinvit.jobs.pipeline import Stage
     from swinvit.jobs.stages import Ledger
 
-    catch_stop_signals()
     stage, ledger = Stage(name, command[:length]), Ledger(out)
     if on_leader(lambda: ledger.is_done(stage)):
         return

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from swinvit.errors import UserError
 from swinvit.files import digest, read_lines
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt")
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _IMAGE = rf"\.(?:{'|'.join(IMAGE_EXTENSIONS)})"
 _ROW = re.compile(rf"""\s*("?)(.*?{_IMAGE})\s*\1\s*(?:([,;\t|]|\s)\s*(.*))?""", re.IGNORECASE)
 
@@ -97,7 +98,7 @@ def from_folder(folder: Path) -> Dataset:
     tops = [path[len(str(folder)) + 1 :].rpartition("/")[0].partition("/")[0] for path in paths]
     classes = sort_classes(set(tops) - {""})
     nested = any(path.count("/") > str(folder).count("/") + 2 for path in paths)
-    if classes and {name.lower() for name in classes} <= _SPLITS and (nested or len(classes) > 1):
+    if classes and {name.lower() for name in classes} <= SPLITS and (nested or len(classes) > 1):
         classes = []
     number = {name: label for label, name in enumerate(classes)}
     return from_files(str(folder), paths, [number.get(top, UNLABELLED) for top in tops], classes or None)
@@ -120,7 +121,13 @@ def read_list(path: Path) -> tuple[list[str], list[str]]:
         name = row[2].replace('""', '"') if row[1] else row[2]
         file = os.path.join(path.parent, name)
         paths.append(os.path.normpath(file if "\\" not in name or os.path.exists(file) else file.replace("\\", "/")))
+        if not cells and re.search(r"[,;\t]", name) and not os.path.exists(paths[-1]):
+            raise UserError(
+                f"{path}, line {number}: the image's path must be the first column, and its label the second."
+            )
         labels.append(cells[0] if cells else "")
+    if not paths:
+        raise UserError(f"{path} lists no image. Write one `path,label` a line.")
     return paths, labels
 
 
@@ -130,6 +137,9 @@ def from_list(path: Path) -> Dataset:
     if all(re.fullmatch(r"-1|\d{1,7}", label) for label in (re.sub(r"[.,]0+$", "", label) for label in given)):
         number, classes = {label: int(re.sub(r"[.,]0+$", "", label)) for label in given}, None
     else:
-        classes = sort_classes(given)
+        classes, spellings = sort_classes(given), dict[str, str]()
+        for name in classes:
+            if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)) != name:
+                raise UserError(f"{path} has both {other!r} and {name!r} as labels. Spell each class one way.")
         number = {name: label for label, name in enumerate(classes)}
     return from_files(str(path), paths, [number.get(label, UNLABELLED) for label in labels], classes)

@@ -94,7 +94,7 @@ def _names_a_class(stem: str, keys: list[str]) -> bool:
     """Raw ImageNet has one tar a class and no label members. `train-0007.tar` with none is just unlabelled."""
     if re.fullmatch(r"n\d{8}", stem):
         return True
-    return not re.search(r"\d$|^(train|val|test|shard|data|image)", stem, re.IGNORECASE) and bool(keys)
+    return not re.search(r"\d$|^(train|val|validation|test|shards?|data|images?)$", stem, re.IGNORECASE) and bool(keys)
 
 
 def scan_shard(shard: Shard, path: str, label_field: str | None = None) -> Scan:

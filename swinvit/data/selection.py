@@ -68,7 +68,9 @@ def _spellings(line: str) -> list[tuple[str | None, str]]:
 def read_exclusions(dataset: Dataset, path: Path) -> tuple[list[int], list[dict[str, Any]]]:
     """The rows that a list names, and the test sets that it makes the data clean against."""
     lines, clean_against = [], []
-    for number, line in read_lines(path):
+    if not (written := read_lines(path)):
+        raise UserError(f"{path} is empty, which `swinvit dedup` never leaves. Restore it, or pass data.exclude=none.")
+    for number, line in written:
         if line.startswith(SCANNED) and line.split()[2] != dataset.fingerprint:
             raise UserError(
                 f"{path} was made for other data than {dataset.name}, so it would not make this data clean. "

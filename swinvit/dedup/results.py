@@ -19,8 +19,7 @@ from swinvit.processes import ArrayTask
 
 VERSION = 1
 WITHIN = "(within)"
-# benchmarks/copies.py saw no false match in this many unrelated pairs; three over it bounds the rate at 95%.
-PAIRS_WITHOUT_A_FALSE_MATCH = 1e9
+FALSE_MATCH_RATE = 3e-9  # a pair: the 95% upper bound from what benchmarks/copies.py found
 OUTPUTS = ("summary.json", "exclude.txt", "pairs.csv", "report.html")
 OVERRULED = "overruled.csv"
 COLUMNS = ["train_key", "test_set", "test_key", "score"]
@@ -98,7 +97,7 @@ def _test_summary(
         "unreadable": len(unread),
         "pairs": len(own),
         "leaked": len(leaked),
-        "false_matches_expected_at_most": 3 / PAIRS_WITHOUT_A_FALSE_MATCH * corpus_size * len(rows),
+        "false_matches_expected_at_most": FALSE_MATCH_RATE * corpus_size * len(rows),
         "leaked_rows": leaked,
     }
 

@@ -38,11 +38,15 @@ class ViTConfig(EncoderConfig):
 
 
 def resize_grid(table: Tensor, height: int, width: int) -> Tensor:
-    """Resamples [H, W, dim] bicubically, as timm does when it loads weights at another size."""
-    if table.shape[:2] == (height, width):
-        return table
-    planes = table.permute(2, 0, 1)[None].float()
-    return F.interpolate(planes, (height, width), mode="bicubic", antialias=True)[0].permute(1, 2, 0)
+    """Resamples [H, W, dim] bicubically, as timm does when it loads weights at another size.
+
+    As a weighted sum, since the gradient of `interpolate` is not deterministic on a GPU.
+    """
+    for size in (height, width) if table.shape[:2] != (height, width) else ():
+        identity = torch.eye(len(table), device=table.device).expand(1, 1, -1, -1)
+        weights = F.interpolate(identity, (size, len(table)), mode="bicubic", antialias=True)[0, 0]
+        table = (weights[:, :, None, None] * table).sum(1).transpose(0, 1)
+    return table
 
 
 class AttentionPool(nn.Module):

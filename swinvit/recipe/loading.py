@@ -44,6 +44,8 @@ def _inherited(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
         names = " -> ".join(file.name for file in chain)
         raise UserError(f"Recipes inherit in a loop or over more than {MAX_DEPTH} files: {names}. Remove an `inherit`.")
     document = read_mapping(path)
+    if "inherit" in document and not document["inherit"]:
+        raise UserError(f"{path}: `inherit` names no recipe. Give it one, or remove it.")
     parent = document.pop("inherit", None)
     settings = {} if parent is None else _inherited(find_document(str(parent), "configs", path.parent), chain)
     own = list(flatten(document))
@@ -88,7 +90,11 @@ def explain(error: ValidationError, depth: int = 2) -> str:
     complaints: dict[str, list[str]] = {}
     for fault in error.errors():
         key = ".".join(map(str, fault["loc"][:depth]))
-        where = f"{key} cannot be {fault['input']!r}: " if len(fault["loc"]) >= depth else ""
+        where = (
+            f"{key} cannot be {fault['input']!r}: "
+            if fault["loc"] and (len(fault["loc"]) >= depth or fault["type"] != "value_error")
+            else ""
+        )
         if fault["type"] in ("extra_forbidden", "missing"):
             where = f"{'.'.join(map(str, fault['loc']))}: "
         complaints.setdefault(where, []).append(fault["msg"].removeprefix("Value error, "))

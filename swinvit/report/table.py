@@ -11,6 +11,7 @@ from swinvit.errors import UserError
 from swinvit.files import read_json, read_records
 from swinvit.train.run_folder import training_settings
 from swinvit.transfer.names import VTAB, VTAB_GROUPS, canonical
+from swinvit.transfer.spread import spread
 
 Entry = dict[str, Any]
 
@@ -47,8 +48,12 @@ def _with_summaries(entries: list[Entry]) -> list[Entry]:
     for entry in entries:
         if "real_top1" in entry["seeds"][0]:
             clean = [seed["clean"] for seed in entry["seeds"] if "real_top1" in seed.get("clean", {})]
-            real = {"task": f"{entry['task']} ReaL", "metric": "real_top1", "clean": _real(clean) if clean else None}
-            added.append(entry | real | _real(entry["seeds"]))
+            real = {
+                "task": f"{entry['task']} ReaL",
+                "metric": "real_top1",
+                "clean": spread(clean, "real_top1", "real_n") if clean else None,
+            }
+            added.append(entry | real | spread(entry["seeds"], "real_top1", "real_n"))
         if entry["protocol"] == "vtab":
             vtab.setdefault((entry["origin"]["checksum"], entry["setting"]), {})[canonical(entry["task"])] = entry
     for tasks in (tasks for tasks in vtab.values() if set(VTAB) <= tasks.keys()):
@@ -57,21 +62,13 @@ def _with_summaries(entries: list[Entry]) -> list[Entry]:
             **{f"VTAB {kind}": names for kind, names in VTAB_GROUPS.items()},
         }.items():
             members = [tasks[task] for task in group]
-            means = [statistics.fmean(seed["top1"] for seed in seeds) for seeds in zip(*(m["seeds"] for m in members))]
-            spread = {"mean": statistics.fmean(means), "std": statistics.stdev(means) if means[1:] else None}
-            added.append(
-                members[0] | spread | {"task": name, "n": sum(m["n"] for m in members), "clean": None, "splits": {}}
-            )
+            by_seed = zip(*(member["seeds"] for member in members))
+            means = [
+                {"n": sum(s["n"] for s in seeds), "top1": statistics.fmean(s["top1"] for s in seeds)}
+                for seeds in by_seed
+            ]
+            added.append(members[0] | spread(means, "top1") | {"task": name, "clean": None, "splits": {}})
     return entries + added
-
-
-def _real(seeds: list[dict[str, Any]]) -> dict[str, Any]:
-    values = [seed["real_top1"] for seed in seeds]
-    return {
-        "n": seeds[0]["real_n"],
-        "mean": statistics.fmean(values),
-        "std": statistics.stdev(values) if values[1:] else None,
-    }
 
 
 def _read_run(path: Path, name: str) -> Run:

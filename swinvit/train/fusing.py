@@ -17,7 +17,7 @@ def disagreement(layer: WindowAttention, side: int, layout: Layout, device: torc
     inputs, d_out = torch.randn(2, 2, side, side, layer.proj.in_features, generator=generator).to(device)
     trial = copy.deepcopy(layer).eval()
     for weight in trial.parameters():  # a new layer's attention is too even to show a mistake
-        weight.data = torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5
+        weight.data.copy_(torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5)
     trial.to(device)
     for trial.fused in (False, True):
         with layout.autocast() if trial.fused else torch.autocast(device.type, enabled=False):

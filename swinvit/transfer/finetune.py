@@ -75,7 +75,8 @@ class Finetuning:
 
         def write_lists() -> None:
             write_text(classes, "".join(f"{name}\n" for name in self.task.classes))
-            write_text(left_out, exclusion_text(dataset, np.setdiff1d(np.arange(len(dataset)), train.rows).tolist()))
+            others = np.setdiff1d(np.arange(len(dataset)), train.rows).tolist()
+            write_text(left_out, "# held out, or for testing\n" + exclusion_text(dataset, others))
 
         ranks.on_leader(write_lists)
         settings: dict[str, Any] = {

@@ -1,6 +1,5 @@
 """Running protocols on tasks, and writing results.json."""
 
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -27,6 +26,7 @@ from swinvit.transfer.finetune import Finetuning
 from swinvit.transfer.names import MEAN_PER_CLASS, canonical
 from swinvit.transfer.options import FROZEN, Options
 from swinvit.transfer.scoring import clean_rows, score
+from swinvit.transfer.spread import spread
 from swinvit.transfer.tasks import Task, as_vtab, open_task, parse_all
 
 VERSION = 1
@@ -72,22 +72,14 @@ def _entry(task: Task, protocol: str, outcome: Outcome, clean: np.ndarray | None
     per_class = canonical(task.name) in MEAN_PER_CLASS and protocol != "vtab" and not task.layout.vtab
     metric = "mean_per_class" if per_class else "top1"
 
-    def spread(figures: list[dict[str, Any]]) -> dict[str, Any]:
-        values = [each[metric] for each in figures]
-        return {
-            "n": figures[0]["n"],
-            "mean": statistics.fmean(values),
-            "std": statistics.stdev(values) if values[1:] else None,
-        }
-
     splits = {name: getattr(task, name) for name in ("pool", "val", "test")}
     return {
         "task": task.name,
         "protocol": protocol,
         "setting": setting,
         "metric": metric,
-        **spread(seeds),
-        "clean": spread([each["clean"] for each in seeds]) if clean is not None and clean.any() else None,
+        **spread(seeds, metric),
+        "clean": spread([each["clean"] for each in seeds], metric) if clean is not None and clean.any() else None,
         "seeds": seeds,
         "splits": {
             name: {"data": s.reader.dataset.name, "fingerprint": s.reader.dataset.fingerprint, "n": len(s)}

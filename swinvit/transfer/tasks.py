@@ -9,8 +9,8 @@ import numpy as np
 
 from swinvit.data.addresses import describe
 from swinvit.data.corpus import HOLDOUT, Split
-from swinvit.data.dataset import Dataset
-from swinvit.data.folders import read_list
+from swinvit.data.dataset import IMAGE_EXTENSIONS, Dataset
+from swinvit.data.folders import SPLITS, read_list
 from swinvit.data.randomness import hashes, key
 from swinvit.data.reader import Reader
 from swinvit.data.selection import split_off, usable_rows
@@ -61,6 +61,10 @@ def _flowers(root: Path) -> Layout:
     return Layout(listed("trainval", "trnid", "valid"), listed("test", "tstid"), listed("val", "valid"))
 
 
+def _holds_images(folder: Path) -> bool:
+    return folder.is_dir() and any(entry.suffix[1:].lower() in IMAGE_EXTENSIONS for entry in folder.iterdir())
+
+
 def find_layout(address: str) -> Layout:
     root = Path(address).expanduser()
     inner = [root / name for name in ("cifar-10-batches-py", "cifar-100-python", "oxford-iiit-pet", "flowers-102")]
@@ -80,20 +84,21 @@ def find_layout(address: str) -> Layout:
         return _flowers(root)
     if (root / PACKED_INDEX).is_dir():
         return Layout(str(root), str(root / HOLDOUT) if (root / HOLDOUT).is_dir() else None)
-    entries = {
-        re.sub(r"\.(csv|tsv|txt)$", "", entry.name.lower()): str(entry)
-        for entry in sorted(root.iterdir(), reverse=True)
-    }
+    entries = {re.sub(r"\.(csv|tsv|txt)$", "", e.name.lower()): str(e) for e in sorted(root.iterdir(), reverse=True)}
+    if any(name not in SPLITS and _holds_images(Path(entry)) for name, entry in entries.items()):
+        # Class folders, of which one may be called "train", as in CIFAR-100.
+        entries = {name: entry for name, entry in entries.items() if not _holds_images(Path(entry))}
     if "_info.json" in entries:
         entries = {name: f"{root}#{name}" for name in read_json(root / "_info.json").get("splits", {})}
     train, test, val = (
         next(filter(None, map(entries.get, names)), None)
         for names in (["train"], ["test"], ["val", "valid", "validation"])
     )
-    real = root / "real.json" if (root / "real.json").exists() else None
+    near = [root, root.parent] if root.name.lower() in SPLITS else [root]
+    real = next((folder / "real.json" for folder in near if (folder / "real.json").exists()), None)
     if val and (not test or real or "ILSVRC" in root.name.upper() or root.name.lower().startswith("imagenet")):
         test, val = val, None  # ImageNet's test set has no public labels
-    return Layout(train, test, val, real=real) if test else Layout(train or address)
+    return Layout(train, test, val, real=real) if test else Layout(train or address, real=real)
 
 
 def real_labels(path: Path, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
