@@ -1,6 +1,5 @@
 """A data set as the rest of swinvit sees it: numbered rows, each with a place, a key and labels."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +18,7 @@ MAX_CLASSES = 10_000_000
 
 
 def key_hash(key: str) -> int:
-    return xxhash.xxh3_64_intdigest(os.fsencode(key))
+    return xxhash.xxh3_64_intdigest(key.encode(errors="surrogateescape"))
 
 
 def blocks(size: int, block: int = 1 << 21) -> Iterator[slice]:
@@ -36,18 +35,18 @@ class Strings:
 
     @classmethod
     def of(cls, strings: Sequence[str]) -> "Strings":
-        encoded = [os.fsencode(string) for string in strings]
+        encoded = [string.encode(errors="surrogateescape") for string in strings]
         return cls(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([len(e) for e in encoded], dtype=np.int64))
 
     def __getitem__(self, row: int) -> str:
-        return os.fsdecode(self.text[self.ends[row - 1] if row else 0 : self.ends[row]].tobytes())
+        return self.text[self.ends[row - 1] if row else 0 : self.ends[row]].tobytes().decode(errors="surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
         start = 0
         for block in blocks(len(self.ends), 1 << 16):
             ends = (self.ends[block] - start).tolist()
             text = self.text[start : start + ends[-1]].tobytes()
-            yield from (os.fsdecode(text[a:b]) for a, b in zip([0, *ends], ends))
+            yield from (text[a:b].decode(errors="surrogateescape") for a, b in zip([0, *ends], ends))
             start += ends[-1]
 
 

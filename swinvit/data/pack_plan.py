@@ -72,7 +72,7 @@ class Plan:
 
     def samples(self, reader: Reader, rows: np.ndarray, short_side: int | None) -> Iterator[Sample]:
         dataset = reader.dataset
-        for block in blocks(len(rows), 256):
+        for block in blocks(len(rows), 32):  # few enough that their bytes stay in the cache
             all_labels = self.renumber[dataset.labels(rows[block]).clip(-1)].tolist()
             for row, data, labels in zip(rows[block].tolist(), reader.read(rows[block]), all_labels):
                 if row in self.twins:

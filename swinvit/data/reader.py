@@ -6,7 +6,6 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +28,11 @@ class Request(NamedTuple):
     offset: int
     length: int
     samples: list[tuple[int, int]]  # where each image starts in these bytes, and its size
+
+
+def _read_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Reader:
         """The encoded images, in the order asked for."""
         if (files := self.dataset.files) is not None:
             try:
-                return [Path(files[row]).read_bytes() for row in rows.tolist()]
+                return [_read_file(files[row]) for row in rows.tolist()]
             except (FileNotFoundError, PermissionError) as error:
                 raise UserError(f"Cannot read {error.filename}: {error.strerror}. Restore it.") from None
         order = np.argsort(rows)

@@ -79,11 +79,17 @@ def _image_of(tar: TarWalker, key: str, fields: Fields) -> tuple[int, int] | Non
     return fields[images[0]] if images else None
 
 
+def _text(tar: TarWalker, place: tuple[int, int]) -> str:
+    if place[1] > MAX_TEXT_BYTES:
+        raise ValueError(f"its label or caption is above the limit of {MAX_TEXT_BYTES >> 20} MB")
+    return tar.read(*place).decode().removeprefix("\ufeff")
+
+
 def _labels_of(tar: TarWalker, fields: Fields, label_field: str | None) -> list[Any]:
     if not label_field and (place := fields.get("labels") or fields.get("cls")):
-        words = tar.read(*place).decode("utf-8-sig").split()
+        words = _text(tar, place).split()
         return [int(word) for word in words or [""]]
-    stored = json.loads(tar.read(*fields["json"])) if "json" in fields else {}
+    stored = json.loads(_text(tar, fields["json"])) if "json" in fields else {}
     if label_field and (not isinstance(stored, dict) or label_field not in stored):
         raise ValueError(f"its .json has no field {label_field}")
     value = stored.get(label_field or "label") if isinstance(stored, dict) else None
@@ -112,8 +118,6 @@ def scan_shard(shard: Shard, path: str, label_field: str | None = None) -> Scan:
             try:
                 if image[1] > MAX_IMAGE_BYTES:
                     raise ValueError(f"its image is above the limit of {MAX_IMAGE_BYTES >> 20} MB")
-                if any(fields[kind][1] > MAX_TEXT_BYTES for kind in fields if kind in ("cls", "labels", "json", "txt")):
-                    raise ValueError(f"its label or caption is above the limit of {MAX_TEXT_BYTES >> 20} MB")
                 labels = _labels_of(tar, fields, label_field)
                 for i, label in enumerate(labels):
                     if isinstance(label, str) and not numbered:
@@ -122,7 +126,7 @@ def scan_shard(shard: Shard, path: str, label_field: str | None = None) -> Scan:
                         numbered = True
                     else:
                         raise ValueError(f"labels are all names, or all whole numbers from -1 up, not {label!r}")
-                caption = tar.read(*fields["txt"]).decode("utf-8-sig").strip() if "txt" in fields else ""
+                caption = _text(tar, fields["txt"]).strip() if "txt" in fields else ""
             except (ValueError, TypeError, RecursionError) as error:
                 remedy = "Mend the sample, or name the right field with data.label_field or --label-field."
                 raise DamagedShard(shown, offset, f"cannot read the sample {key} ({error})", remedy) from None

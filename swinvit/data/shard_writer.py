@@ -31,7 +31,7 @@ def shrunk(data: bytes, short_side: int) -> bytes:
     if (scale := short_side / min(height, width)) >= 1:
         return data
     pixels = resize(decode(data, short_side), round(height * scale), round(width * scale))
-    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420")
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420", fastdct=True)
 
 
 def _extension(image: bytes) -> str:
@@ -41,7 +41,7 @@ def _extension(image: bytes) -> str:
 
 def write_shard(path: Path, samples: Iterable[Sample]) -> tuple[Shard, Scan]:
     scan, offset = Scan(), 0
-    with atomic(path) as partial, partial.open("wb", buffering=1 << 20) as file:
+    with atomic(path) as partial, partial.open("wb", buffering=1 << 15) as file:
         for key, image, labels, caption in samples:
             header = tar.header(f"{key}.{_extension(image)}", len(image))
             scan.add(key, offset + len(header), len(image), labels, caption)

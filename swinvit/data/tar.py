@@ -106,7 +106,7 @@ class TarWalker:
                 name = long_name or header[:100].partition(b"\0")[0]
                 if header[345] and not long_name and header[257:263] == b"ustar\0":
                     name = header[345:500].partition(b"\0")[0] + b"/" + name
-                yield os.fsdecode(name), offset + BLOCK, size
+                yield name.decode(errors="surrogateescape"), offset + BLOCK, size
             elif kind in b"12S":
                 remedy = "Write the tar again with --dereference --hard-dereference and without --sparse."
                 raise DamagedShard(self.name, offset, "this member is a link or a sparse file", remedy)

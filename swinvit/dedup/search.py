@@ -50,8 +50,11 @@ def _largest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _nearest_lists(codes: np.ndarray, centroids: np.ndarray, count: int) -> np.ndarray:
-    scores = (_products(codes[block], centroids) for block in blocks(len(codes), 256))
-    return np.concatenate([_largest(part, min(count, len(centroids))) for part in scores])
+    # Filled in place: thousands of small results between the large products would fragment the heap into gigabytes.
+    nearest = np.empty((len(codes), min(count, len(centroids))), np.int32)
+    for block in blocks(len(codes), 256):
+        nearest[block] = _largest(_products(codes[block], centroids), nearest.shape[1])
+    return nearest
 
 
 def _centroids(codes: np.ndarray, count: int) -> np.ndarray:
