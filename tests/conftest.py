@@ -6,6 +6,8 @@ import pytest
 from helpers import ROOT, SHARED, write_images
 from hypothesis import HealthCheck, settings
 
+# Before torch is imported: with two test processes on two cores, spare threads only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -20,7 +22,6 @@ def unavailable(reason):
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["SWINVIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session")

@@ -91,6 +91,7 @@ def runs(shapes, tmp_path_factory):
     jobs[2].append(runs.job("saved", "tiny_vit", ["parallel.zero=2", "run.stop_at=5"]))
     jobs[2].append(runs.job("muon resumed", "tiny_vit_fast", ["parallel.zero=2", *FAST, "run.stop_at=5"]))
     jobs[2].append(runs.job("muon resumed", "tiny_vit_fast", ["parallel.zero=2", *FAST]))
+    jobs[2].sort(key=lambda job: "compiled" in job)  # last, since the fake tensors they leave cannot be weighed
     on_ranks(2, jobs[2], runs.root)
     for name in ("on one", "on three", "on zero3"):
         shutil.copytree(runs.root / "saved", runs.root / name)
