@@ -27,7 +27,7 @@ def constants(shape: torch.Size, heads: int, window: list[int], shift: list[int]
 def launch_options(keys: int, dtype: torch.dtype, backward: bool) -> dict[str, int]:
     """Chosen so that a window of 7 spills no registers. Without `maxnreg`, ptxas spills a few to gain occupancy."""
     warps = 8 if backward or keys > 64 or dtype == torch.float32 else 4
-    return {"num_warps": warps, "num_stages": 1} | ({"maxnreg": 255} if dtype == torch.float32 else {})
+    return {"num_warps": warps, "num_stages": 1} | ({"maxnreg": 255} if warps == 8 else {})
 
 
 def _grid(qkv: Tensor, heads: int, window: list[int]) -> tuple[int, int, int]:
