@@ -54,9 +54,7 @@ def compiled(kernel, window, dtype, capability, side):
     kinds = {"bias": "*fp32", "d_bias": "*fp32", "d_padding": "*fp32", "scale": "fp32", "B": "i32", "RUN": "i32"}
     signature = {name: "constexpr" if name in sizes else kinds.get(name, f"*{dtype}") for name in kernel.arg_names}
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind[0] == "*"}
-    options = fused_windows.launch_options(
-        sizes["KEYS"], torch.float32 if dtype == "fp32" else torch.bfloat16, kernel is triton_windows.backward
-    )
+    options = fused_windows.launch_options(sizes["KEYS"], torch.float32 if dtype == "fp32" else torch.bfloat16)
     source = triton.compiler.ASTSource(kernel, signature, sizes, aligned)
     return triton.compile(source, GPUTarget("cuda", capability, 32), options)
 

@@ -114,14 +114,14 @@ def test_features_are_extracted_once_with_the_weights_own_preprocessing(weights,
         results = call("transfer", weights, "--task", f"<b>={task}", *protocols, "--out", tmp_path, "--json")
         assert call("transfer", weights, "--task", f"<b>={task}", "--out", tmp_path, "--json") == results
     images = torch.cat([each.args[1] for each in spy.call_args_list])
-    assert len(images) == 110 and images[:, 2].max() > 1.01  # beyond [-1, 1], since its mean is 0.2
+    assert len(images) == 110 and images[:, 1].max() > 1.01  # beyond [-1, 1], since its mean is 0.3
     assert [entry["setting"] for entry in results["results"]] == ["1-shot", "5-shot", "10-shot", "25-shot", "k=20", ""]
     assert all(entry["n"] == 20 and entry["mean"] > 0.6 and entry["clean"] is None for entry in results["results"])
     assert json.loads((tmp_path / "results.json").read_text()) == results
 
 
 def test_fine_tuning_chooses_its_rate_on_held_out_training_images(weights, task, tmp_path):
-    rates = ["--lr", "1e-9", "--lr", "0.3", "--lr", "1e30"]
+    rates = ["--lr", "300", "--lr", "0.03", "--lr", "1e30"]
     command = ["transfer", weights, "--task", f"t={task}", "--protocol", "finetune", "--out", tmp_path, *QUICK, *rates]
     for part in ("0/2", "1/2"):
         call(*command, "--stage", "sweep", "--part", part)

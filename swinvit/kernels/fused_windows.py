@@ -24,10 +24,9 @@ def constants(shape: torch.Size, heads: int, window: list[int], shift: list[int]
     return geometry | {"HEADS": heads, "D": head_dim} | tiles
 
 
-def launch_options(keys: int, dtype: torch.dtype, backward: bool) -> dict[str, int]:
+def launch_options(keys: int, dtype: torch.dtype) -> dict[str, int]:
     """Chosen so that a window of 7 spills no registers. Without `maxnreg`, ptxas spills a few to gain occupancy."""
-    warps = 8 if backward or keys > 64 or dtype == torch.float32 else 4
-    return {"num_warps": warps, "num_stages": 1} | ({"maxnreg": 255} if warps == 8 else {})
+    return {"num_warps": 8 if keys > 64 or dtype == torch.float32 else 4, "num_stages": 1, "maxnreg": 255}
 
 
 def _grid(qkv: Tensor, heads: int, window: list[int]) -> tuple[int, int, int]:
@@ -46,7 +45,7 @@ def window_attention(
     out = qkv.new_empty(*qkv.shape[:3], qkv.shape[3] // 3)
     triton_windows.forward[units, runs, triton.cdiv(bias.shape[1], sizes["QUERIES"])](
         qkv.contiguous(), padding.contiguous(), bias.contiguous(), out, scale, len(qkv), run,
-        **sizes, **launch_options(sizes["KEYS"], qkv.dtype, backward=False),
+        **sizes, **launch_options(sizes["KEYS"], qkv.dtype),
     )  # fmt: skip
     return out
 
@@ -61,7 +60,7 @@ def window_attention_backward(
     d_bias = (bias.new_empty if sizes["QUERIES"] >= bias.shape[1] else bias.new_zeros)(slots, *bias.shape)
     triton_windows.backward[units, runs](
         qkv.contiguous(), padding.contiguous(), bias.contiguous(), d_out.contiguous(), d_qkv, d_padding, d_bias,
-        scale, len(qkv), run, **sizes, **launch_options(sizes["KEYS"], qkv.dtype, backward=True),
+        scale, len(qkv), run, **sizes, **launch_options(sizes["KEYS"], qkv.dtype),
     )  # fmt: skip
     return d_qkv, d_padding.sum(0).transpose(0, 1).flatten().to(padding.dtype), d_bias.sum(0)
 

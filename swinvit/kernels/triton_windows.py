@@ -105,7 +105,8 @@ def backward(
         d_whole_bias = tl.zeros((KEYS, KEYS), tl.float32)
     d_padded_key, d_padded_value = tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)
 
-    for number in range(tl.program_id(1) * RUN, tl.minimum(B, (tl.program_id(1) + 1) * RUN)):
+    # Hoisting every address out of this loop would take more registers than there are.
+    for number in tl.range(tl.program_id(1) * RUN, tl.minimum(B, (tl.program_id(1) + 1) * RUN), disable_licm=True):
         start = tl.cast(number, tl.int64) * (H * W * C)
         image, d_image = qkv + 3 * start + head * D, d_qkv + 3 * start + head * D
         k = _load_keys(image + C, padding + C + head * D, key_tokens, key_real, C, channels, D, PADDED)
@@ -120,7 +121,6 @@ def backward(
             do = tl.load(pointers, mask=mask, other=0.0)
             added = whole_bias if ONE_TILE else _logit_bias(bias + head * N * N, queries, keys, regions, key_regions, N)
             weights = _softmax(_dot(q, tl.trans(k)) * scale + added)
-            dv += _dot(tl.trans(weights.to(v.dtype)), do)
             d_weights = _dot(do, tl.trans(v))
             d_logits = weights * (d_weights - tl.sum(weights * d_weights, 1)[:, None])
             if ONE_TILE:
@@ -129,10 +129,11 @@ def backward(
                 own, within = _rows(d_bias + slot * N * N, queries, queries < N, N, keys, N)
                 tl.store(own, tl.load(own, mask=within, other=0.0) + d_logits, mask=within)
                 tl.debug_barrier()
-            d_products = (d_logits * scale).to(k.dtype)
-            dk += _dot(tl.trans(d_products), q)
+            d_products, rounded = (d_logits * scale).to(k.dtype), weights.to(v.dtype)
             pointers, mask = _rows(d_image, tokens, real, 3 * C, channels, D)
             tl.store(pointers, _dot(d_products, k).to(k.dtype), mask=mask)
+            dk += _dot(tl.trans(d_products), q)
+            dv += _dot(tl.trans(rounded), do)
         pointers, mask = _rows(d_image, key_tokens, key_real, 3 * C, channels, D)
         tl.store(pointers + C, dk.to(k.dtype), mask=mask)
         tl.store(pointers + 2 * C, dv.to(k.dtype), mask=mask)
