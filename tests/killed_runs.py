@@ -28,13 +28,15 @@ def saving():
 
 
 for kill in range(20):
-    before = time.time()
+    before, saved = time.time(), set(run.glob("checkpoints/step-*"))
     if not (child := os.fork()):
         run_recipe(recipe)
         os._exit(0)
     while kill % 5 and not has_stepped_since(before):  # every fifth dies while it is still starting
         time.sleep(0.002)
-    time.sleep(moments.uniform(0, 0.2))
+    while kill % 5 in (2, 4) and set(run.glob("checkpoints/step-*")) <= saved:  # so that the run moves on
+        time.sleep(0.002)
+    time.sleep(moments.uniform(0, 0.1))
     while kill % 5 in (1, 3) and not saving():
         time.sleep(0.0005)
     os.kill(child, signal.SIGKILL)

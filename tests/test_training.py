@@ -189,6 +189,6 @@ def test_a_timm_resnet_trains_in_the_same_loop(shapes, tmp_path):
         small("tiny_vit", shapes / "packed", tmp_path / "run", *resnet, "model.name=timm:resnetv2_50x1_bit", narrow),
     )
     assert load_file(last_checkpoint(tmp_path / "run") / "model.safetensors")["net.head.fc.weight"].abs().sum() > 0
-    assert swinvit.load_model(tmp_path / "run").features(torch.zeros(1, 3, 32, 32)).shape == (1, 128)
+    assert swinvit.load_model(tmp_path / "run").features(torch.zeros(2, 3, 32, 32)).shape == (2, 128)
     with pytest.raises(UserError, match="batch norm"):
         train("tiny_vit", small("tiny_vit", shapes / "packed", tmp_path / "other", *resnet, "model.name=timm:resnet18"))

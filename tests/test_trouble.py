@@ -41,7 +41,7 @@ def unbroken(shapes, tmp_path_factory):
 
 def test_twenty_kills_leave_the_same_bits(shapes, tmp_path):
     recipe = "tiny_vit_fast"
-    more = [*EVERYTHING_ON, "model.dropout=0.1", "train.steps=240", "run.checkpoint_every=4", "run.val_every=50"]
+    more = [*EVERYTHING_ON, "model.dropout=0.1", "train.steps=300", "run.checkpoint_every=4", "run.val_every=50"]
     more.append("ramp.stages=[{until: 0.1, image_size: 16}, {until: 0.2, patch_drop: 0.5}]")
     killed, whole = (small(recipe, shapes / "packed", tmp_path / name, *more) for name in ("killed", "whole"))
     result = subprocess.run(
