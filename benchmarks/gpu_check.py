@@ -32,6 +32,7 @@ from swinvit.data.pack import pack
 from swinvit.data.pack_plan import PackOptions
 from swinvit.files import read_records
 from swinvit.jobs.plan import peak_bytes
+from swinvit.kernels import fused_windows  # noqa: F401  registers the operator
 from swinvit.models.cost import TRAINING_FLOP_PER_MAC, macs
 from swinvit.models.swin import WindowAttention
 from swinvit.processes import parallel_map, run_ranks, usable_cores
