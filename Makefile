@@ -15,7 +15,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: setup
 ifdef DATA
 	$(VENV)/bin/swinvit run demo "images=$$DATA" "out=runs/demo-$$(basename "$$DATA")" settings=data.image_size=32 \
-		settings=train.batch_size=32 settings=train.steps=900 'settings=ramp.stages=[]'
+		settings=train.batch_size=32 settings=train.steps=900
 else
 	$(VENV)/bin/python launch/demo_images.py runs/demo/mnist
 	$(VENV)/bin/swinvit run demo images=runs/demo/mnist

@@ -1,6 +1,5 @@
 # tiny_swin with Muon (Jordan et al., 2024), growing resolution (Wang et al., EfficientTrain++, 2024), Xavier
 # initialisation and milder crops. docs/benchmarks.md has the comparison and the ablations.
-# The stage is for 64 px images; for others set ramp.stages to match.
 inherit: tiny_swin
 model: {weight_init: xavier}
 augment: {crop_area: 0.85}

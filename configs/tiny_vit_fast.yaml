@@ -1,6 +1,5 @@
 # tiny_vit with Muon (Jordan et al., 2024), growing resolution (Wang et al., EfficientTrain++, 2024), and the sinusoidal
 # positions and mean pooling of Beyer et al. (2022). docs/benchmarks.md has the comparison and the ablations.
-# The stages are for 64 px images; for others set ramp.stages to match.
 inherit: tiny_vit
 model: {pool: mean, positions: sinusoidal}
 ramp: {stages: [{until: 0.75, image_size: 32}, {until: 0.93, image_size: 48}]}

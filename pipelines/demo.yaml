@@ -5,7 +5,7 @@ variables:
   task: digits=download
   out: runs/demo
   recipe: tiny_vit_fast
-  settings: [data.image_size=32, train.batch_size=64, train.steps=600, augment.flip=false, "ramp.stages=[]"]
+  settings: [data.image_size=32, train.batch_size=64, train.steps=600, augment.flip=false]
 stages:
   pack:
     command: pack {images} {out}/packed --holdout 30

@@ -4,7 +4,7 @@ variables:
   data: null
   task: null
   out: runs/study_data_size
-  recipe: [tiny_vit_fast, model.pool=token, model.positions=learned, data.image_size=32, model.name=vit_tiny_patch8_32, "ramp.stages=[]", train.steps=300]
+  recipe: [tiny_vit_fast, model.pool=token, model.positions=learned, data.image_size=32, model.name=vit_tiny_patch8_32, train.steps=300]
 sweep:
   data.fraction: [0.03, 0.1, 0.3, 1.0]
 stages:

@@ -4,7 +4,7 @@ variables:
   data: null
   task: null
   out: runs/study_positions
-  recipe: [tiny_vit_fast, model.pool=token, model.positions=learned, data.image_size=32, model.name=vit_tiny_patch8_32, "ramp.stages=[]", train.steps=300]
+  recipe: [tiny_vit_fast, model.pool=token, model.positions=learned, data.image_size=32, model.name=vit_tiny_patch8_32, train.steps=300]
 sweep:
   model.positions: [none, learned, learned_2d, sinusoidal]
 stages:

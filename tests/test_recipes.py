@@ -126,6 +126,12 @@ def test_schedules():
     assert rates("optim.schedule=steps", "optim.drops=[50%, 90]")[49::20] == pytest.approx([1, 0.1, 0.1])
 
 
+@pytest.mark.parametrize(("size", "stages"), [(64, [32, 48, 64]), (40, [32, 40, 40]), (32, [32, 32, 32])])
+def test_no_stage_is_larger_than_the_images(size, stages):
+    schedule = Schedule(load_recipe("tiny_vit_fast", [f"data.image_size={size}"]), 100)
+    assert [size for _, size, _ in schedule.stages()] == stages
+
+
 def test_a_ramp_ends_at_full_size_with_every_patch():
     ramp = [
         "ramp.stages=[{until: 0.5, image_size: 32, patch_drop: 0.5}, {until: 0.99, patch_drop: 0.1}]",

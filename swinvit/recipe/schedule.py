@@ -38,9 +38,9 @@ class Schedule:
 
     def stages(self) -> list[tuple[int, int, float]]:
         """(end step, image size, share of patches dropped). The last step is always at full size with all patches."""
-        full = self.recipe.data.image_size
-        early = [(int(s.until * self.total), s.image_size or full, s.patch_drop) for s in self.recipe.ramp.stages]
-        return [*early, (self.total, full, 0.0)]
+        recipe = self.recipe
+        early = [(int(s.until * self.total), n, s.patch_drop) for s, n in zip(recipe.ramp.stages, recipe.stage_sizes)]
+        return [*early, (self.total, recipe.data.image_size, 0.0)]
 
     def _stage(self, step: int) -> tuple[int, int, float]:
         stages = self.stages()

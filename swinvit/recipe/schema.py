@@ -157,7 +157,7 @@ class Stage(Section):
 
 class Ramp(Section):
     stages: list[Stage] = []
-    """Cheaper early stages of the run, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`."""
+    """Cheaper early stages, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`. `data.image_size` caps each."""
     augment_from: Probability = 1.0
     """RandAugment's magnitude and the chances of mixing and erasing rise linearly from this share to all of it."""
 
@@ -311,6 +311,12 @@ class Recipe(Section):
     def mixes(self) -> bool:
         return bool(self.augment.mixup or self.augment.cutmix)
 
+    @property
+    def stage_sizes(self) -> list[int]:
+        """The image size of each of `ramp.stages`."""
+        full = self.data.image_size
+        return [min(stage.image_size or full, full) for stage in self.ramp.stages]
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         micro = self.train.micro_batch_size
@@ -324,6 +330,4 @@ class Recipe(Section):
             raise ValueError("parallel.offload needs ZeRO; set parallel.zero to 1, 2 or 3")
         if self.data.holdout and self.data.val:
             raise ValueError("data.holdout and data.val both name the validation set; keep one")
-        if any((stage.image_size or 0) > self.data.image_size for stage in self.ramp.stages):
-            raise ValueError("an image size in ramp.stages is above data.image_size; lower it, or set ramp.stages=[]")
         return self

@@ -114,7 +114,7 @@ class Engine:
         self.optimizer.grad_norm = lambda: self.backend.optimizer._global_grad_norm if layout.zero else self._norm
 
         if layout.on_gpu and recipe.train.fused_windows:
-            sizes = [recipe.data.image_size, *(stage.image_size for stage in recipe.ramp.stages if stage.image_size)]
+            sizes = list(dict.fromkeys([recipe.data.image_size, *recipe.stage_sizes]))
             if outcome := fuse_windows(objective.model, sizes, layout, ranks.device):
                 say(outcome, every_rank="reference:" in outcome)
         checkpoint_blocks(objective, recipe.parallel.activation_checkpointing)
