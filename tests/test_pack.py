@@ -16,6 +16,7 @@ from swinvit.data.decode import decode
 from swinvit.data.folders import longer_keys, short_key
 from swinvit.data.sources import open_dataset
 from swinvit.errors import UserError
+from swinvit.files import remove
 
 
 def shard_bytes(folder):
@@ -127,6 +128,22 @@ def test_nothing_is_overwritten(tmp_path, shapes):
         call("pack", shapes / "folders", tmp_path)
     with pytest.raises(UserError, match="was packed with another holdout"):
         call("pack", shapes / "folders", shapes / "packed")
+
+
+@pytest.mark.parametrize("kind", ["folders", "shards"])
+def test_a_finished_pack_is_not_passed_off_as_one_of_a_changed_source(tmp_path, kind):
+    def write_source(count):
+        remove(source := tmp_path / "in")
+        return (
+            write_images(source, 2, count) if kind == "folders" else write_tar(source / "s.tar", labelled(range(count)))
+        )
+
+    for _ in range(2):  # the same images written anew are no change
+        call("pack", write_source(10), tmp_path / "out")
+    before = shard_bytes(tmp_path / "out")
+    with pytest.raises(UserError, match="has changed since it was packed"):
+        call("pack", write_source(20), tmp_path / "out")
+    assert shard_bytes(tmp_path / "out") == before
 
 
 @given(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from swinvit.console import track
 from swinvit.data.classes import sort_classes
 from swinvit.data.dataset import IMAGE_EXTENSIONS, SAMPLE, SKIPPED, UNLABELLED, Dataset, Strings, key_hash
 from swinvit.errors import UserError
@@ -59,7 +60,8 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
     samples = np.zeros(len(paths), SAMPLE)
     samples["key_hash"], samples["label"] = np.fromiter(map(key_hash, keys), np.uint64), labels
     try:
-        sizes, times = zip(*((status.st_size, status.st_mtime_ns) for status in map(os.stat, paths)))
+        found = map(os.stat, track(paths, f"Checking the files of {name}", len(paths)))
+        sizes, times = zip(*((status.st_size, status.st_mtime_ns) for status in found))
     except OSError as error:
         raise UserError(f"{name} names {error.filename}: {error.strerror}. Restore it, or remove its line.") from None
     samples["size"] = np.minimum(sizes, 2**32 - 1)
@@ -81,8 +83,8 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
 def _images_under(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
     if (real := os.path.realpath(folder)) in above:
         raise UserError(f"{folder} is a link to a folder above it. Remove the link.")
-    found = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+    found, entries = [], sorted(os.scandir(folder), key=lambda entry: entry.name)
+    for entry in entries if above else track(entries, f"Listing {folder}", len(entries)):
         if entry.name.startswith((".", "__MACOSX")):
             continue
         if entry.is_dir():

@@ -105,6 +105,13 @@ def _claim(out: Path, request: dict[str, object]) -> None:
         write_json(out / RECEIPT, {"version": 1, "request": request})
 
 
+def _contents(source: Source, opened: Dataset | None = None) -> str:
+    """Changes when images are added, removed or relabelled, and needs no scan of the shards."""
+    if source.shards:
+        return digest([Path(shard).stat().st_size for shard in source.shards if not is_remote(shard)])
+    return (open_source(source) if opened is None else opened).fingerprint
+
+
 def pack(
     address: str, out: Path, options: PackOptions, stage: str | None = None, task: ArrayTask | None = None
 ) -> None:
@@ -114,9 +121,14 @@ def pack(
         raise UserError(f"{out} lies inside the source {source.files}. Choose a folder outside it.")
     work, task = out / PACKING, task or ArrayTask()
     _claim(out, asdict(options) | {"source": digest(source.shards or str(source.index or source.files))})
+    receipt = read_json(out / RECEIPT, 1)
     if (out / PACKED_INDEX).exists():
+        if (packed := receipt.get("contents")) and packed != _contents(source):
+            raise UserError(
+                f"{source.name} has changed since it was packed into {out}. Choose a new folder, or delete it."
+            )
         remove(work)
-        return say(f"{out} is already packed. To pack a source that has changed, delete it first.")
+        return say(f"{out} is already packed.")
     work.mkdir(exist_ok=True)
     dataset = _open(source, work, task if stage == "scan" else None)
     if dataset is None or stage == "merge":
@@ -150,6 +162,7 @@ def pack(
     if stage is None:
         for stale in {*out.glob("*.tar"), *out.glob(f"{HOLDOUT}/*.tar")} - {output.shard for output in outputs}:
             stale.unlink()
+        write_json(out / RECEIPT, receipt | {"contents": _contents(source, dataset)})
         if val:
             _finish(out / HOLDOUT, "validation", val, plan.classes)
         _finish(out, "train", train, plan.classes)
