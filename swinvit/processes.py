@@ -25,7 +25,7 @@ R = TypeVar("R")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOPPED_STATUS = 75  # saved and left early; only callers that ask for it get this in place of 0
 FAILURE_GRACE_SECONDS = 12
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
 _work: Callable[[Any], Any]
 
 
@@ -37,6 +37,13 @@ def usable_cores() -> int:
 def die_with_parent() -> None:
     """A killed parent cannot stop its children, so ask the kernel to."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def reuse_freed_memory() -> None:
+    """glibc hands a step's activations back to the kernel, and faulting them in again takes a fifth of a CPU's time."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def _start_worker(work: Callable[[Any], Any]) -> None:

@@ -16,6 +16,7 @@ from swinvit.models.baseline import BaselineConfig
 from swinvit.models.card import Card
 from swinvit.models.catalog import build
 from swinvit.models.encoder import Encoder
+from swinvit.recipe.preprocessing import Preprocessing
 
 State = dict[str, Tensor]
 ORIGIN_FILE = "swinvit.json"
@@ -57,24 +58,36 @@ def _read_published(folder: Path) -> tuple[Card, State]:
     return card, state
 
 
+def _folder_of(weights: str) -> Path:
+    if weights.startswith("hf:"):
+        return download(weights.removeprefix("hf:"), ["model.safetensors", "*.json"])
+    if not (folder := Path(weights).expanduser()).is_dir():
+        raise UserError(f"{weights} is not a folder. Weights are a run folder, a checkpoint, an export, or hf:<repo>.")
+    return folder
+
+
+def read_preprocessing(weights: str) -> Preprocessing:
+    """Without the pass over the tensors that a checksum takes."""
+    if ((folder := _folder_of(weights)) / "config.json").exists():
+        return _read_published(folder)[0].preprocessing
+    checkpoint = checkpoints.find_checkpoint(folder, only=checkpoints.MANIFEST)
+    return Card.from_json(checkpoints.read_manifest(checkpoint)["card"]).preprocessing
+
+
 def read_weights(weights: str | Path, ema: bool = False) -> tuple[Card, State]:
-    text = str(weights)
-    folder = Path(text).expanduser()
-    if text.startswith("hf:"):
-        folder = download(text.removeprefix("hf:"), ["model.safetensors", "*.json"])
-    elif not folder.is_dir():
-        raise UserError(f"{text} is not a folder. Weights are a run folder, a checkpoint, an export, or hf:<repo>.")
-    file = "ema.safetensors" if ema else "model.safetensors"
-    if (folder / "config.json").exists():
-        (card, state), source = _read_published(folder), text
-    else:
+    folder, file = _folder_of(str(weights)), "ema.safetensors" if ema else "model.safetensors"
+    if not (published := (folder / "config.json").exists()):
         folder = checkpoints.find_checkpoint(folder, only=file)
-        card, source = Card.from_json(checkpoints.read_manifest(folder)["card"]), str(folder.absolute())
-        stored = load_file(folder / file) if (folder / file).exists() else {}
-        state = {name: tensor for name, tensor in stored.items() if not name.startswith("objective.")}
-    if not (folder / file).exists():
-        raise UserError(f"{text} has no moving average of the weights. Leave out --ema, or train with train.ema.")
-    found = {"weights": source, "checksum": checksum(folder / file)}
+    if ema and not (folder / file).exists():
+        raise UserError(f"{weights} has no moving average of the weights. Leave out --ema, or train with train.ema.")
+    if published:
+        card, state = _read_published(folder)
+        found = {"weights": str(weights), "checksum": checksum(folder / file)}
+    else:
+        manifest = checkpoints.read_manifest(folder)
+        card = Card.from_json(manifest["card"])
+        state = {name: t for name, t in load_file(folder / file).items() if not name.startswith("objective.")}
+        found = {"weights": str(folder.absolute()), "checksum": manifest["files"][file]}
     return replace(card, origin=card.origin | found), state
 
 

@@ -16,7 +16,7 @@ from swinvit.models.catalog import adjusted, build, named_config
 from swinvit.models.encoder import Encoder
 from swinvit.models.swin import Swin
 from swinvit.models.vit import ViT
-from swinvit.models.weights import load_model, read_weights
+from swinvit.models.weights import load_model, read_preprocessing
 from swinvit.recipe.loading import with_settings
 from swinvit.recipe.schema import Recipe
 from swinvit.train.engine import launcher_settings
@@ -34,7 +34,7 @@ def with_weights_inputs(recipe: Recipe) -> Recipe:
     """Weights to fine-tune bring their normalisation with them."""
     if recipe.model.init is None:
         return recipe
-    inputs = read_weights(recipe.model.init)[0].preprocessing
+    inputs = read_preprocessing(recipe.model.init)
     return with_settings(recipe, {"data.mean": inputs.mean, "data.std": inputs.std})
 
 
@@ -49,7 +49,9 @@ def build_model(recipe: Recipe, classes: list[str]) -> Encoder:
         names = head_classes(source.card) if settings.init_head == "mapped" else None
         if settings.init_head == "mapped" and names is None:
             raise UserError(f"{settings.init} does not name its classes. Set model.init_head=zero.")
-        return adapt(source, classes, names, **changes)
+        model = adapt(source, classes, names, **changes)
+        model.card = source.card  # for the run's record of where its weights came from
+        return model
     model = build(adjusted(named_config(settings.name), num_classes=len(classes), **changes))
     if isinstance(model, Baseline) and model.batch_norms():
         raise UserError(
@@ -68,7 +70,7 @@ def _check_model(recipe: Recipe, model: Encoder) -> None:
     )
     if isinstance(model, Baseline) and (wants_blocks or recipe.run.inspect_every):
         raise UserError("Muon, compiling, activation checkpointing and inspection are for ViT and Swin. Turn them off.")
-    for size in (stage.image_size for stage in recipe.ramp.stages if stage.image_size):
+    for size in (size for size in recipe.stage_sizes if size < recipe.data.image_size):
         if isinstance(model, ViT | Swin) and size % model.config.patch:
             raise UserError(f"ramp.stages: {size} px is not a multiple of the {model.config.patch} px patch.")
         if isinstance(model, Swin):

@@ -10,7 +10,7 @@ import torch
 
 from swinvit import checkpoints
 from swinvit.console import say
-from swinvit.data.corpus import Corpus, open_corpus
+from swinvit.data.corpus import open_corpus
 from swinvit.errors import UserError
 from swinvit.files import remove
 from swinvit.processes import StopSignals
@@ -20,17 +20,10 @@ from swinvit.train.building import build_objective, choose_layout, with_weights_
 from swinvit.train.layout import shares
 from swinvit.train.lock import Lock
 from swinvit.train.loop import train
-from swinvit.train.ranks import Ranks, join
+from swinvit.train.ranks import join
 from swinvit.train.run_folder import RunFolder
 from swinvit.train.session import Hooks, Place, Session
 from swinvit.train.watchdog import Watchdog
-
-
-def _open_on_all(recipe: Recipe, ranks: Ranks) -> Corpus:
-    """Rank 0 goes first, so that only it indexes and checks."""
-    opened: list[Corpus] = []
-    ranks.on_leader(lambda: opened.append(open_corpus(recipe)))
-    return opened[0] if opened else open_corpus(recipe, check=False)
 
 
 def _announce(run: Session, resumed: bool) -> None:
@@ -77,7 +70,7 @@ def run_recipe(recipe: Recipe, signals: StopSignals | None = None, hooks: Hooks 
     shares(recipe, ranks.world)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
     torch.use_deterministic_algorithms(recipe.train.deterministic)
-    corpus = _open_on_all(recipe, ranks)
+    corpus = ranks.leader_first(lambda: open_corpus(recipe, check=ranks.leads))
     corpus.check_cache(len(set(hosts)))
     objective = build_objective(recipe, corpus.classes)
     folder = RunFolder(Path(recipe.run.dir or "").expanduser())

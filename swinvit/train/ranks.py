@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from swinvit.errors import UserError
-from swinvit.processes import die_with_parent, free_port, usable_cores
+from swinvit.processes import die_with_parent, free_port, reuse_freed_memory, usable_cores
 
 T = TypeVar("T")
 TIMEOUT = timedelta(hours=6)  # the watchdog ends a stuck job long before, and can say why
@@ -57,6 +57,12 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
+    def leader_first(self, work: Callable[[], T]) -> T:
+        """Every rank does the work, the others once rank 0 has downloaded, converted or indexed what it needs."""
+        own: list[T] = []
+        self.on_leader(lambda: own.append(work()))
+        return own[0] if own else work()
+
 
 def _refuse_lone_process() -> None:
     """On a CPU, `accelerate launch --num_processes 2` starts one process and says nothing."""
@@ -97,6 +103,8 @@ def join() -> Ranks:
         raise UserError(
             f"This job has GPUs on {socket.gethostname()}, but torch cannot use them. Check its CUDA build."
         )
+    if device.type == "cpu":
+        reuse_freed_memory()
     if world == 1:
         _refuse_lone_process()
         return Ranks(device=device)

@@ -15,7 +15,6 @@ from swinvit.data.loader import default_workers
 from swinvit.errors import Diverged
 from swinvit.models.card import Card
 from swinvit.models.encoder import Encoder
-from swinvit.models.weights import read_weights
 from swinvit.processes import StopSignals
 from swinvit.recipe.loading import settings_of
 from swinvit.recipe.preprocessing import Preprocessing
@@ -54,16 +53,10 @@ class Place:
     check_lock: Callable[[], None]
 
 
-def origin_of(corpus: Corpus, run: Path, earlier: dict[str, Any] | None) -> dict[str, Any]:
+def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: dict[str, Any] | None) -> dict[str, Any]:
     """What the weights have been trained on. `earlier` is the manifest of the checkpoint that they continue."""
     recipe, selection = corpus.recipe, corpus.selection
-    past = (
-        earlier["card"]["origin"]
-        if earlier
-        else read_weights(recipe.model.init)[0].origin
-        if recipe.model.init
-        else None
-    )
+    past = earlier["card"]["origin"] if earlier else model.card.origin if recipe.model.init else None
     clean_against, same_data = selection.clean_against, earlier and earlier["identity"] == corpus.identity()
     other_data = past is not None and (not same_data or past["other_data"])
     if past is not None and other_data:
@@ -102,7 +95,7 @@ class Session:
             objective.model.config,
             Preprocessing.of(recipe.data),
             corpus.classes or None,
-            origin_of(corpus, folder.path, earlier),
+            origin_of(corpus, objective.model, folder.path, earlier),
         )
         if checkpoint:
             restore_weights(objective, checkpoint)

@@ -40,6 +40,8 @@ class Watchdog:
             limit = max(self.seconds, 1800) if self.doing == "starting" else self.seconds
             if idle > limit or (idle > IDLE_SECONDS and len(self.hosts) > 1 and self.reports.exists()):
                 with self.reporting:
+                    if self.stopped.is_set():  # the main thread has reported meanwhile
+                        return
                     verdict = self._inquire(None)
                     say(f"Error: {verdict}", every_rank=True)
                     os._exit(USER_ERROR_STATUS if isinstance(verdict, UserError) else 1)

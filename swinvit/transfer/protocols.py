@@ -99,8 +99,7 @@ class Transfer:
 
     def __post_init__(self) -> None:
         self.ranks = join()
-        self.ranks.on_leader(lambda: [open_task(*parsed).name for parsed in parse_all(self.specs)])  # one rank converts
-        self.tasks = [open_task(*parsed) for parsed in parse_all(self.specs)]
+        self.tasks = self.ranks.leader_first(lambda: [open_task(*parsed) for parsed in parse_all(self.specs)])
         self.model: Encoder = load_model(self.weights, self.options.ema)
         self.origin = self.model.card.origin
         self.clean = {task.name: clean_rows(task.test, self.origin, self.options.leaks) for task in self.tasks}

@@ -89,8 +89,8 @@ def evaluate(
     ranks = join()
     layout = ranks.on_leader(lambda: parse(data)[1])
     address = data if (Path(data) / "index").is_dir() else layout.test or layout.train or data
-    ranks.on_leader(lambda: open_dataset(address, "val").name)  # only one rank indexes
-    model, reader = load_model(weights, ema).to(ranks.device), Reader(open_dataset(address, "val", check=False))
+    reader = Reader(ranks.leader_first(lambda: open_dataset(address, "val", check=ranks.leads)))
+    model = load_model(weights, ema).to(ranks.device)
     names = _classes_of(model.card, classes, reader.dataset.classes)
     test = Split.of(reader, names, weights)
     clean = clean_rows(test, model.card.origin, leaks)
