@@ -1,13 +1,15 @@
-"""Transfer accuracy against steps, against compute, and against whichever setting the runs differ in."""
+"""Transfer accuracy against whichever setting the runs differ in, against compute and steps; and validation curves."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from swinvit.report.table import Line, Run, line_of, lines_of
+from swinvit.report.table import Entry, Line, Run, line_of, lines_of
 
 MAX_PANELS, COLUMNS = 12, 3
+Draw = Callable[[Any], None]
 
 
 def _text(value: object) -> str:
@@ -16,24 +18,25 @@ def _text(value: object) -> str:
 
 def _headline_lines(runs: Sequence[Run]) -> list[Line]:
     """Of the few-shot settings only the one nearest ten shots, as in the ViT paper's plots."""
+
+    def from_ten_shots(line: Line) -> int:
+        return abs(int(line.setting.split("-")[0]) - 10) if line.setting.endswith("-shot") else 0
+
     best: dict[tuple[str, str], Line] = {}
-    for line in sorted(
-        lines_of(runs),
-        key=lambda line: abs(int(line.setting.split("-")[0]) - 10) if line.setting.endswith("-shot") else 0,
-    ):
+    for line in sorted(lines_of(runs), key=from_ten_shots):
         if any(line_of(entry) == line for run in runs for entry in run.entries):
             best.setdefault((line.protocol, line.task), line)
     return [line for line in best.values() if line.protocol != "vtab" or line.task.startswith("VTAB")][:MAX_PANELS]
 
 
-def _panels(lines: list[Line], label: str, draw: Callable[[Any, Line], None]) -> Figure:
-    columns, rows = min(COLUMNS, len(lines)), -(-len(lines) // COLUMNS)
+def _panels(titled: dict[str, Draw], label: str) -> Figure:
+    columns, rows = min(COLUMNS, len(titled)), -(-len(titled) // COLUMNS)
     figure = Figure(figsize=(max(5.5, 3.6 * columns), 3.0 * rows + 0.6), layout="constrained")
     legend: dict[str, Any] = {}
-    for number, line in enumerate(lines, 1):
+    for number, (title, draw) in enumerate(titled.items(), 1):
         axes: Any = figure.add_subplot(rows, columns, number)
-        draw(axes, line)
-        axes.set(title=_text(f"{line.task}, {line.setting} {line.protocol}"), xlabel=label, ylabel="accuracy (%)")
+        draw(axes)
+        axes.set(title=_text(title), xlabel=label, ylabel="accuracy (%)")
         axes.grid(alpha=0.3)
         legend |= {artist.get_label()[1:]: artist for artist in axes.containers if artist.get_label().startswith(" ")}
     if legend:
@@ -42,30 +45,45 @@ def _panels(lines: list[Line], label: str, draw: Callable[[Any, Line], None]) ->
     return figure
 
 
-def _points(axes: Any, xs: Sequence[Any], entries: Sequence[dict[str, Any]], style: str, **options: Any) -> None:
-    means, spreads = [100 * entry["mean"] for entry in entries], [100 * (entry["std"] or 0) for entry in entries]
-    axes.errorbar(xs, means, spreads, fmt=style, capsize=3, **options)
+def _points(axes: Any, points: Sequence[tuple[Any, Entry]], style: str, **options: Any) -> None:
+    means, spreads = ([100 * (entry[name] or 0) for _, entry in points] for name in ("mean", "std"))
+    axes.errorbar([x for x, _ in points], means, spreads, fmt=style, capsize=3, **options)
 
 
-def _curves(runs: Sequence[Run], key: str) -> Callable[[Any, Line], None]:
-    def draw(axes: Any, line: Line) -> None:
-        for number, run in enumerate(runs):
-            entries = sorted(
-                (e for e in run.entries if line_of(e) == line and e["origin"].get(key)), key=lambda e: e["origin"][key]
-            )
-            if entries:
-                style = "os^D"[number // 10 % 4] + "-"
-                _points(
-                    axes,
-                    [float(e["origin"][key]) for e in entries],
-                    entries,
-                    style,
-                    color=f"C{number % 10}",
-                    label=f" {_text(run.name)}",
-                )
-        axes.set_xscale("log" if key == "flop" else "linear")
+def _curves(axes: Any, series: dict[str, list[tuple[float, Entry]]]) -> None:
+    for number, (name, points) in enumerate(series.items()):
+        if points:
+            style, ordered = "os^D"[number // 10 % 4] + "-", sorted(points, key=lambda point: point[0])
+            # With a space in front, or matplotlib would hide a name that begins with an underscore.
+            _points(axes, ordered, style, color=f"C{number % 10}", label=f" {_text(name)}")
 
-    return draw
+
+def _family(run: Run) -> str:
+    own = run.settings and not run.settings["model.init"]
+    return run.settings["model.name"].removeprefix("timm:").partition("_")[0] if own else run.name
+
+
+def _against(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
+    series = {
+        run.name: [(float(e["origin"][key]), e) for e in run.entries if line_of(e) == line and e["origin"].get(key)]
+        for run in runs
+    }
+    families = {family: [run for run in runs if _family(run) == family] for family in map(_family, runs)}
+    if 1 < len(families) < len(runs) and all(len(points) <= 1 for points in series.values()):
+        # A scaling study: one curve for each kind of model, through its runs.
+        series = {family: [p for run in own for p in series[run.name]] for family, own in families.items()}
+    _curves(axes, series)
+    axes.set_xscale("log" if key == "flop" else "linear")
+
+
+def _against_setting(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
+    found = [(run, entry) for run in runs if run.settings and (entry := run.at(line))]
+    if key == "data.fraction":
+        _points(axes, sorted(((run.origin["samples"], e) for run, e in found), key=lambda point: point[0]), "o-")
+        axes.set_xscale("log")
+    else:
+        _points(axes, [(_text(run.settings.get(key)), entry) for run, entry in found], "o")
+        axes.margins(x=0.2)
 
 
 def varied_settings(runs: Sequence[Run]) -> list[str]:
@@ -75,32 +93,19 @@ def varied_settings(runs: Sequence[Run]) -> list[str]:
 
 def figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
     """(file name, caption, figure). Bars show one standard deviation over the evaluation's seeds."""
-    lines = _headline_lines(runs)
-    if lines and any(run.origin.get("step") for run in runs):
-        yield (
-            "steps",
-            "Transfer accuracy against pretraining steps",
-            _panels(lines, "pretraining steps", _curves(runs, "step")),
-        )
-        yield (
-            "compute",
-            "Transfer accuracy against pretraining compute",
-            _panels(lines, "pretraining compute (FLOP)", _curves(runs, "flop")),
-        )
-    varied = [key for key in varied_settings(runs) if key != "train.seed"]
-    if lines and len(varied) == 1:
-        by_size = varied == ["data.fraction"]
-
-        def draw(axes: Any, line: Line) -> None:
-            found = [
-                (run.origin["samples"] if by_size else _text(run.settings[varied[0]]), entry)
-                for run in runs
-                if run.settings and (entry := run.at(line))
-            ]
-            if found:
-                xs, entries = zip(*(sorted(found, key=lambda point: point[0]) if by_size else found))
-                _points(axes, xs, entries, "o-" if by_size else "o")
-            axes.set_xscale("log") if by_size else axes.margins(x=0.2)
-
-        label = "pretraining images" if by_size else varied[0]
-        yield "setting", f"Transfer accuracy against {label}", _panels(lines, label, draw)
+    lines, varied = _headline_lines(runs), [key for key in varied_settings(runs) if key != "train.seed"]
+    plots = []
+    if len(varied) == 1:
+        label = "pretraining images" if varied == ["data.fraction"] else varied[0]
+        plots.append(("setting", label, partial(_against_setting, varied[0])))
+    if any(run.origin.get("step") for run in runs):
+        plots.append(("compute", "pretraining compute (FLOP)", partial(_against, "flop")))
+        plots.append(("steps", "pretraining steps", partial(_against, "step")))
+    for name, label, draw in plots if lines else ():
+        titles = (" ".join(f"{line.task}, {line.setting} {line.protocol}".split()) for line in lines)
+        panels: dict[str, Draw] = {title: partial(draw, runs, line) for title, line in zip(titles, lines)}
+        yield name, f"Transfer accuracy against {label}", _panels(panels, label)
+    if any(len(run.validation) > 1 for run in runs):
+        series = {run.name: [(float(s), {"mean": top1, "std": None}) for s, top1 in run.validation] for run in runs}
+        figure = _panels({"validation top-1": partial(_curves, series=series)}, "pretraining steps")
+        yield "validation", "Validation accuracy during pretraining", figure
