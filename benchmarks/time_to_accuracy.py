@@ -28,7 +28,7 @@ from safetensors.torch import save_file
 
 from swinvit import load_recipe
 from swinvit.data.corpus import open_corpus
-from swinvit.files import write_json
+from swinvit.files import remove, write_json
 from swinvit.models import timm_format
 from swinvit.models.card import Card
 from swinvit.recipe.preprocessing import Preprocessing
@@ -40,8 +40,11 @@ from swinvit.train.ranks import join
 
 RATES = {"timm": (1e-3, 2e-3), "timm_fast": (4e-3, 8e-3), "swinvit_fast": (4e-3, 8e-3)}
 LABELS = {"timm": "timm, AdamW", "timm_fast": "timm, Muon + resizing + patch dropping", "swinvit_fast": "swinvit _fast"}
-BASELINE_EPOCHS, TIMM_FAST_EPOCHS = 10, 4
-TIMM_FAST_STAGES = [(0.4, 1 / 2, 0.0), (0.8, 3 / 4, 0.25), (1.0, 1, 0.0)]  # until, share of the size, patches dropped
+BASELINE = 10, [(1.0, 1, 0.0)]  # epochs, and each stage's end, share of the image size, and share of patches dropped
+TIMM_FAST = {
+    "vit": (5.5, [(0.75, 1 / 2, 0.0), (0.93, 3 / 4, 0.25), (1.0, 1, 0.0)]),
+    "swin": (5.5, [(0.8, 1 / 2, 0.0), (1.0, 1, 0.0)]),
+}
 POINTS = 4
 
 
@@ -62,7 +65,7 @@ class Clock:
         self.began += self.now() - paused
 
 
-def train_timm(recipe, fast, lr, out, epochs):
+def train_timm(recipe, fast, lr, out, epochs, plan):
     """The same architecture, crop, batch size, decay and schedule, on timm's parts. Its images are held in memory."""
     corpus, device, full = open_corpus(recipe), join().device, recipe.data.image_size
     shards = [shard.address for shard in corpus.dataset.shards]
@@ -78,7 +81,8 @@ def train_timm(recipe, fast, lr, out, epochs):
         model, "muon" if fast else "adamw", lr, recipe.optim.weight_decay, **({} if fast else {"fused": True})
     )
     batch_size = recipe.train.batch_size
-    total = epochs * (len(samples) // batch_size)
+    per_epoch = len(samples) // batch_size
+    total = round(epochs * per_epoch)
     schedule = timm.scheduler.CosineLRScheduler(optimizer, total, warmup_t=total // 10, t_in_epochs=False)
 
     class Images(torch.utils.data.Dataset):
@@ -99,9 +103,9 @@ def train_timm(recipe, fast, lr, out, epochs):
             data, label = samples[index]
             return self.transforms[size](Image.open(io.BytesIO(data)).convert("RGB")), label
 
-    stages = [next(s for s in TIMM_FAST_STAGES if step < s[0] * total) if fast else (1, 1, 0) for step in range(total)]
-    order = torch.cat([torch.randperm(len(samples))[: total // epochs * batch_size] for _ in range(epochs)])
-    requests = [[(i, int(full * s[1])) for i in rows] for rows, s in zip(order.view(total, -1).tolist(), stages)]
+    stages = [next(s for s in plan if step < s[0] * total) for step in range(total)]
+    order = torch.cat([torch.randperm(len(samples))[: per_epoch * batch_size] for _ in range(math.ceil(epochs))])
+    requests = [[(i, int(full * s[1])) for i in rows] for rows, s in zip(order.view(-1, batch_size).tolist(), stages)]
     on_gpu = device.type == "cuda"
     loader = torch.utils.data.DataLoader(Images(), batch_sampler=requests, num_workers=12 * on_gpu, pin_memory=on_gpu)
     for step, (images, labels) in enumerate(loader):
@@ -146,13 +150,14 @@ def run_one(options, side, family, lr, seed, overrides):
         return
     settings = [f"data.train={options.train}", f"data.val={options.val}", f"train.seed={seed}", f"run.dir={out}"]
     if side == "swinvit_fast":
-        settings += [f"optim.lr={lr}", f"run.val_every={100 / POINTS}%", "run.checkpoint_every=0", *options.set]
+        settings += [f"optim.lr={lr}", f"run.val_every={101 / POINTS}%", "run.checkpoint_every=0", *options.set]
         settings.append(f"train.epochs={options.scale * load_recipe(f'tiny_{family}_fast').train.epochs}")
-        subprocess.run(["rm", "-rf", "--", out], check=True)  # a continued run would be charged for only part
+        remove(out)  # a continued run would be charged for only part
         curve = train_swinvit(load_recipe(f"tiny_{family}_fast", settings + overrides))
     else:
         recipe, fast = load_recipe(f"tiny_{family}", settings + options.set), side == "timm_fast"
-        curve = train_timm(recipe, fast, lr, out, options.scale * (TIMM_FAST_EPOCHS if fast else BASELINE_EPOCHS))
+        epochs, plan = TIMM_FAST[family] if fast else BASELINE
+        curve = train_timm(recipe, fast, lr, out, options.scale * epochs, plan)
     write_json(out / "curve.json", curve)
     print(out.name, [(round(seconds), round(100 * top1, 2)) for seconds, top1 in curve], flush=True)
 
