@@ -16,7 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import swinvit
 from swinvit.files import write_json
 from swinvit.jobs.pretraining import pretrain
-from swinvit.report import analysis
+from swinvit.report import analysis, plots
+from swinvit.report.table import Run
 from swinvit.transfer.names import VTAB
 
 
@@ -66,6 +67,34 @@ def test_an_older_result_never_stands_in_for_a_missing_one(tmp_path):
     results(tmp_path / "run" / "transfer" / "late", ["a"], "linear", step=10)
     call("report", tmp_path / "run", "--out", page := tmp_path / "r.html")
     assert [row["status"] for row in table(page).values()] == ["done", "missing"]
+
+
+def studied(name, accuracy, flop=1e9, validation=(), **settings):
+    origin = {"step": 10, "flop": flop, "samples": 1000 * settings.get("fraction", 1)}
+    entry = {"protocol": "linear", "setting": "", "task": "t", "mean": accuracy, "std": 0.01, "origin": origin}
+    keys = {"model.init": None, "model.name": settings.get("model", "vit_a"), "data.fraction": settings.get("fraction")}
+    return Run(name, [entry], 10, origin, keys, validation=list(validation))
+
+
+def curves(runs):
+    """Each plot's points, by curve."""
+    return {
+        name: {bars.get_label().strip(): bars.lines[0].get_xydata().tolist() for bars in figure.axes[0].containers}
+        for name, _, figure in plots.figures(runs)
+    }
+
+
+def test_a_scaling_study_has_a_curve_for_each_kind_of_model():
+    runs = [studied("b", 0.5, 4e9, model="vit_b"), studied("a", 0.25), studied("r", 0.75, model="timm:resnetv2_50")]
+    assert curves(runs)["compute"] == {"vit": [[1e9, 25], [4e9, 50]], "resnetv2": [[1e9, 75]]}
+
+
+def test_the_one_setting_that_differs_and_validation_are_plotted():
+    drawn = curves(
+        [studied("_all", 0.5, validation=[(5, 0.25), (10, 0.5)], fraction=1), studied("x", 0.25, fraction=0.1)]
+    )
+    assert list(drawn["setting"].values()) == [[[100, 25], [1000, 50]]]
+    assert drawn["validation"] == {"_all": [[5, 25], [10, 50]]}
 
 
 def test_names_stay_text(tmp_path):
