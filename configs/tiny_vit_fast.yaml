@@ -2,6 +2,6 @@
 # positions and mean pooling of Beyer et al. (2022). docs/benchmarks.md has the comparison and the ablations.
 inherit: tiny_vit
 model: {pool: mean, positions: sinusoidal}
-ramp: {stages: [{until: 0.75, image_size: 32}, {until: 0.93, image_size: 48}]}
-train: {epochs: 3.8}
-optim: {name: muon, lr: 4e-3, betas: [0.9, 0.95], momentum: 0.9, warmup: 3%, schedule: wsd, cooldown: 60%}
+ramp: {stages: [{until: 0.85, image_size: 32}, {until: 0.96, image_size: 48}]}
+train: {epochs: 3.6}
+optim: {name: muon_all, lr: 8e-3, betas: [0.9, 0.95], momentum: 0.9, warmup: 3%, schedule: wsd, cooldown: 60%}

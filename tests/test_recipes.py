@@ -142,16 +142,17 @@ def test_a_ramp_ends_at_full_size_with_every_patch():
     assert seen == [(32, 0.5, 0), (64, 0.1, 0.5), (64, 0, 1)]
 
 
-def test_only_dense_weights_decay_and_only_the_blocks_go_to_muon():
-    recipe = load_recipe("tiny_swin_fast")
+@pytest.mark.parametrize(("name", "outer"), [("muon", "adamw"), ("muon_all", "muon")])
+def test_only_dense_weights_decay_or_go_to_muon(name, outer):
+    recipe = load_recipe("tiny_swin_fast", [f"optim.name={name}"])
     objective = build_objective(recipe, ["a", "b"])
     rules = {
         w: (g["rule"], g["weight_decay"] > 0) for g in parameter_groups(objective, recipe.optim) for w in g["params"]
     }
     of = {name: rules[weight] for name, weight in objective.model.named_parameters()}
-    assert of["layers.0.blocks.0.attn.qkv.weight"] == ("muon", True) and of["head.fc.weight"] == of[
-        "patch_embed.proj.weight"
-    ] == ("adamw", True)
+    assert of["layers.0.blocks.0.attn.qkv.weight"] == ("muon", True)
+    for layer in ("head.fc", "patch_embed.proj", "layers.1.downsample.reduction"):
+        assert of[f"{layer}.weight"] == (outer, True)
     assert of["layers.0.blocks.0.attn.relative_position_bias_table"] == of["norm.weight"] == ("adamw", False)
 
 

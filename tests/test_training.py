@@ -22,7 +22,7 @@ from swinvit.train.ranks import Ranks
 CLASSES = [f"class{label}" for label in range(5)]
 
 
-@pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "muon", "muon_all"])
 def test_the_loop_equals_a_plain_torch_one(shapes, tmp_path, name):
     more = [
         *EVERYTHING_ON,
@@ -38,19 +38,22 @@ def test_the_loop_equals_a_plain_torch_one(shapes, tmp_path, name):
     model = build_objective(recipe, CLASSES).model
     average, named = copy.deepcopy(model), dict(model.named_parameters())
     dense = {key for key, weight in named.items() if key.endswith("weight") and weight.ndim > 1}
-    hidden = {key for key in dense if key.startswith("blocks") and name == "muon"}
+    hidden = {key for key in dense if name == "muon_all" or (key.startswith("blocks") and name == "muon")}
     groups = [
         {"params": [named[k] for k in dense - hidden], "weight_decay": 0.05},
         {"params": [named[k] for k in named.keys() - dense], "weight_decay": 0},
     ]
     optimizers = [torch.optim.SGD(groups, 2e-3, 0.9) if name == "sgd" else torch.optim.AdamW(groups, 2e-3)]
+    matrices = {key: named[key].data.flatten(1) for key in hidden}  # torch's Muon takes no convolution
     if hidden:
-        optimizers.append(torch.optim.Muon([named[k] for k in hidden], 2e-3, 0.05, 0.9, adjust_lr_fn="match_rms_adamw"))
+        optimizers.append(torch.optim.Muon(matrices.values(), 2e-3, 0.05, 0.9, adjust_lr_fn="match_rms_adamw"))
     losses, tolerance = [], 2e-3 if hidden else 1e-5  # torch's Muon iterates in bf16
     for images, targets in swinvit.train_batches(recipe):
         model.zero_grad()
         (loss := F.cross_entropy(model(images), targets, label_smoothing=0.1)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        for key, matrix in matrices.items():
+            matrix.grad = named[key].grad.flatten(1)
         for optimizer in optimizers:
             optimizer.step()
         torch._foreach_lerp_([w.data for w in average.parameters()], [w.data for w in model.parameters()], 0.1)

@@ -199,8 +199,8 @@ class Train(Section):
 
 
 class Optim(Section):
-    name: Literal["adamw", "sgd", "muon"] = "adamw"
-    """`muon` takes the blocks' matrices and leaves the rest to AdamW."""
+    name: Literal["adamw", "sgd", "muon", "muon_all"] = "adamw"
+    """`muon` takes the blocks' matrices, and `muon_all` the weights of every dense layer. AdamW has the rest."""
     lr: Amount = 1e-3
     """Peak learning rate. It is never rescaled for the batch size."""
     muon_lr: Amount | None = None

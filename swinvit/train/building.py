@@ -66,7 +66,7 @@ def _check_model(recipe: Recipe, model: Encoder) -> None:
     if any(stage.patch_drop for stage in recipe.ramp.stages) and not isinstance(model, ViT):
         raise UserError("Only a ViT can drop patches. Remove patch_drop from ramp.stages.")
     wants_blocks = (
-        recipe.optim.name == "muon" or recipe.train.compile is True or recipe.parallel.activation_checkpointing
+        "muon" in recipe.optim.name or recipe.train.compile is True or recipe.parallel.activation_checkpointing
     )
     if isinstance(model, Baseline) and (wants_blocks or recipe.run.inspect_every):
         raise UserError("Muon, compiling, activation checkpointing and inspection are for ViT and Swin. Turn them off.")

@@ -109,7 +109,7 @@ class Engine:
         self._blank = copy.deepcopy(objective, {id(w): nn.Parameter(w.to("meta")) for w in self.names})
         self.guard = Guard(layout.precision == "fp16", ranks.device)
         groups = parameter_groups(objective, recipe.optim)
-        matrices = {self.names[w]: w.shape for group in groups if group["rule"] == "muon" for w in group["params"]}
+        matrices = {self.names[w]: w.flatten(1).shape for g in groups if g["rule"] == "muon" for w in g["params"]}
         self.optimizer = Update(groups, recipe.optim, self.guard, recipe.train.ema)
         self.optimizer.grad_norm = lambda: self.backend.optimizer._global_grad_norm if layout.zero else self._norm
 

@@ -17,14 +17,14 @@ LOSS_SCALE_GROWTH_STEPS = 2000
 
 
 def parameter_groups(model: nn.Module, optim: Optim) -> list[dict[str, Any]]:
-    """Only the weights of dense layers decay, and of those Muon takes the ones inside blocks."""
+    """Only the weights of dense layers decay, and only they can go to Muon."""
     dense = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
     in_blocks = {weight for block in model.modules() if isinstance(block, Block) for weight in block.parameters()}
+    matrices = {"muon": dense & in_blocks, "muon_all": dense}.get(optim.name, set())
     rule = "sgd" if optim.name == "sgd" else "adamw"
     groups: dict[tuple[str, bool], list[Tensor]] = {}
     for weight in model.parameters():
-        orthogonal = optim.name == "muon" and weight in dense and weight in in_blocks
-        groups.setdefault(("muon" if orthogonal else rule, weight in dense), []).append(weight)
+        groups.setdefault(("muon" if weight in matrices else rule, weight in dense), []).append(weight)
     return [
         {"params": weights, "rule": rule, "weight_decay": optim.weight_decay * decays}
         for (rule, decays), weights in sorted(groups.items())
