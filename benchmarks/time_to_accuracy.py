@@ -32,6 +32,7 @@ from swinvit.files import remove, write_json
 from swinvit.models import timm_format
 from swinvit.models.card import Card
 from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.report.plots import log_axis
 from swinvit.train import session
 from swinvit.train.building import build_model
 from swinvit.train.inference import Runner, accuracy
@@ -190,8 +191,9 @@ def compare(options):
                 axes.plot(
                     curve[:, 0], 100 * curve[:, 1], "o-", color=f"C{number}", label=None if seed else LABELS[side]
                 )
-        axes.set(title=f"tiny_{family}", xlabel="training time (s)", ylabel="validation top-1 (%)", xscale="log")
-        axes.grid(alpha=0.3, which="both")
+        axes.set(title=f"tiny_{family}", xlabel="training time (s)", ylabel="validation top-1 (%)")
+        log_axis(axes)
+        axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(options.out / "time-to-accuracy.png", dpi=100)
 

@@ -6,10 +6,10 @@ variables:
   out: runs/study_compute
   recipe: [tiny_swin, data.image_size=32]
 sweep:
-  - {name: vit-short, model.name: vit_tiny_patch8_32, model.dim: 96, model.depth: 4, model.heads: 3, train.steps: 80}
-  - {name: vit-long, model.name: vit_tiny_patch8_32, model.dim: 96, model.depth: 4, model.heads: 3, train.steps: 320}
-  - {name: swin-short, train.steps: 80}
-  - {name: swin-long, train.steps: 320}
+  - {name: vit-short, model.name: vit_tiny_patch8_32, model.dim: 96, model.depth: 4, model.heads: 3, train.steps: 200}
+  - {name: vit-long, model.name: vit_tiny_patch8_32, model.dim: 96, model.depth: 4, model.heads: 3, train.steps: 800}
+  - {name: swin-short, train.steps: 200}
+  - {name: swin-long, train.steps: 800}
   - &resnet
     name: resnet-short
     model.name: timm:resnetv2_50x1_bit
@@ -17,8 +17,8 @@ sweep:
     model.dim: null
     model.depth: null
     model.heads: null
-    train.steps: 80
-  - {<<: *resnet, name: resnet-long, train.steps: 320}
+    train.steps: 200
+  - {<<: *resnet, name: resnet-long, train.steps: 800}
 stages:
   pretrain:
     each: true

@@ -68,6 +68,7 @@ def transfer(
     trained = [name for name in protocols if name not in FROZEN]
     signals = catch_stop_signals() if trained else None
     on_ranks(procs)
+    from swinvit.report.table import percent
     from swinvit.transfer.protocols import Transfer
 
     job = Transfer(weights, task, out, options, signals)
@@ -77,9 +78,7 @@ def transfer(
         return
     job.write(results := job.run(protocols))
     columns = ("task", "protocol", "setting", "metric", "n")
-    rows = [
-        {name: entry[name] for name in columns} | {"accuracy": f"{entry['mean']:.2%}"} for entry in results["results"]
-    ]
+    rows = [{name: entry[name] for name in columns} | {"accuracy (%)": percent(entry)} for entry in results["results"]]
     show(results, as_json, table(rows))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from swinvit.report.table import Entry, Line, Run, line_of, lines_of
@@ -58,6 +59,20 @@ def _curves(axes: Any, series: dict[str, list[tuple[float, Entry]]]) -> None:
             _points(axes, ordered, style, color=f"C{number % 10}", label=f" {_text(name)}")
 
 
+def log_axis(axes: Any) -> None:
+    """With labels short enough not to collide on a narrow range."""
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.0f}" if x < 1e6 else f"{x:.3g}".replace("+", ""))
+    axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+
+
+def _title(line: Line) -> str:
+    protocol = "" if line.protocol == "fewshot" else line.protocol  # its setting says so already
+    return " ".join(f"{line.task}, {line.setting} {protocol}".split())
+
+
 def _family(run: Run) -> str:
     own = run.settings and not run.settings["model.init"]
     return run.settings["model.name"].removeprefix("timm:").partition("_")[0] if own else run.name
@@ -73,14 +88,15 @@ def _against(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
         # A scaling study: one curve for each kind of model, through its runs.
         series = {family: [p for run in own for p in series[run.name]] for family, own in families.items()}
     _curves(axes, series)
-    axes.set_xscale("log" if key == "flop" else "linear")
+    if key == "flop":
+        log_axis(axes)
 
 
 def _against_setting(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
     found = [(run, entry) for run in runs if run.settings and (entry := run.at(line))]
     if key == "data.fraction":
         _points(axes, sorted(((run.origin["samples"], e) for run, e in found), key=lambda point: point[0]), "o-")
-        axes.set_xscale("log")
+        log_axis(axes)
     else:
         _points(axes, [(_text(run.settings.get(key)), entry) for run, entry in found], "o")
         axes.margins(x=0.2)
@@ -102,8 +118,7 @@ def figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
         plots.append(("compute", "pretraining compute (FLOP)", partial(_against, "flop")))
         plots.append(("steps", "pretraining steps", partial(_against, "step")))
     for name, label, draw in plots if lines else ():
-        titles = (" ".join(f"{line.task}, {line.setting} {line.protocol}".split()) for line in lines)
-        panels: dict[str, Draw] = {title: partial(draw, runs, line) for title, line in zip(titles, lines)}
+        panels: dict[str, Draw] = {_title(line): partial(draw, runs, line) for line in lines}
         yield name, f"Transfer accuracy against {label}", _panels(panels, label)
     if any(len(run.validation) > 1 for run in runs):
         series = {run.name: [(float(s), {"mean": top1, "std": None}) for s, top1 in run.validation] for run in runs}
