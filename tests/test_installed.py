@@ -5,9 +5,11 @@ import re
 import shutil
 import subprocess
 import sys
-import sysconfig
+import tomllib
+from importlib.metadata import distribution
 
 from helpers import ROOT, events, series, write_images
+from packaging.requirements import Requirement
 
 SMALL_RECIPE = (
     "model: {name: vit_tiny_patch8_32, dim: 24, depth: 1}\ndata: {image_size: 32}\ntrain: {steps: 6, batch_size: 16}\n"
@@ -18,8 +20,23 @@ def shell_blocks(page, below=""):
     return re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text().partition(below or "#")[2], re.DOTALL)
 
 
+def declared_distributions():
+    """What installing the package with no extras would bring."""
+    pending = [
+        Requirement(line) for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    ]
+    found = {}
+    for wanted in pending:
+        for extra in {"", *wanted.extras}:
+            if (wanted.name, extra) not in found:
+                own = found[wanted.name, extra] = distribution(wanted.name)
+                needs = map(Requirement, own.requires or ())
+                pending += [need for need in needs if not need.marker or need.marker.evaluate({"extra": extra})]
+    return found.values()
+
+
 def install_wheel(folder):
-    """Into a new environment that borrows only the dependencies. Returns a PATH with no compiler on it."""
+    """Into a new environment that borrows only the declared dependencies. Returns a PATH with no compiler on it."""
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT],
         check=True,
@@ -31,7 +48,10 @@ def install_wheel(folder):
         [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--quiet", *folder.glob("*.whl")],
         check=True,
     )
-    (next(folder.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    packages = next(folder.glob("env/lib/*/site-packages"))
+    for borrowed in declared_distributions():
+        for name in {file.parts[0] for file in borrowed.files} - {"..", *os.listdir(packages)}:
+            (packages / name).symlink_to(borrowed.locate_file(name))
     (python.parent / "accelerate").write_text(
         f"#!{python}\nfrom accelerate.commands.accelerate_cli import main\nmain()\n"
     )

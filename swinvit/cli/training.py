@@ -117,4 +117,7 @@ def init(folder: Annotated[Path, typer.Argument(help="Where they go.")] = Path()
     from swinvit.files import copy_shipped
 
     copied, kept = copy_shipped(folder)
-    print(f"Copied {copied} files to {folder}" + (f", and left {kept} that were there as they are." if kept else "."))
+    print(
+        f"Copied {copied} files to {folder.absolute()}"
+        + (f", and left {kept} that were there as they are." if kept else ".")
+    )

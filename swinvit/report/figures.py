@@ -95,7 +95,7 @@ def shifted_windows(windows: Windows) -> Figure:
     left, right = figure.subplots(1, 2)
     left.imshow((scatter // size * 7 % 20).view(windows.height, windows.width), cmap="tab20", interpolation="nearest")
     left.set(
-        title=f"Windows of {windows.window[0]}, shifted by {windows.shift[0]}: one colour each",
+        title=f"Windows of {windows.window[0]}, shifted by {windows.shift[0]}",
         xlabel="token column",
         ylabel="token row",
     )

@@ -29,7 +29,7 @@ CAPTIONS = {
     "positions": "Each tile compares one patch's embedding with all others. Look for rows and columns.",
     "attention-distance": "How far from a query its attention falls, on average. Class token and padding are left out.",
     "rollout": "Attention multiplied through all layers, from the output back to the patches.",
-    "windows": "Tokens of one colour share a window. Those that only the cyclic shift brings together are masked.",
+    "windows": "A window that the edge cuts continues on the opposite side. Its parts are masked from one another.",
     "bias": "The middle of a tile is the query's own place.",
 }
 

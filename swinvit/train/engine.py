@@ -48,6 +48,11 @@ def launcher_settings() -> tuple[int | None, str | None, bool]:
     )
 
 
+class _Plugin(DeepSpeedPlugin):
+    def set_deepspeed_weakref(self) -> None:
+        """accelerate tells transformers of the config here, and fails where that is not installed."""
+
+
 def _deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
     bucket = bucket_elements(parameters)
     zero: dict[str, Any] = {"stage": layout.zero, "reduce_bucket_size": bucket, "overlap_comm": layout.on_gpu}
@@ -149,7 +154,7 @@ class Engine:
                 _import_deepspeed(self.objective, layout)
                 config = _deepspeed_config(layout, sum(shape.numel() for shape in self.shapes.values()))
                 group = InitProcessGroupKwargs(backend=dist.get_backend(), timeout=TIMEOUT)
-                plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+                plugin = _Plugin(hf_ds_config=config, zero3_init_flag=False)
                 self.accelerator = Accelerator(deepspeed_plugin=plugin, kwargs_handlers=[group])
                 self.backend, _ = self.accelerator.prepare(self.objective, self.optimizer)
             else:

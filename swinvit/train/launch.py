@@ -43,10 +43,8 @@ def _announce(run: Session, resumed: bool) -> None:
     parameters = sum(shape.numel() for shape in engine.shapes.values())
     say(f"{parameters / 1e6:.1f}M parameters, " + ", ".join(f"{name} {value}" for name, value in facts.items()))
     clean = ", ".join(test["name"] for test in run.card.origin["clean_against"]) or "no test set"
-    say(
-        f"{corpus.order.size:,} samples in {len(corpus.classes):,} classes, {corpus.selection.excluded:,} excluded, "
-        f"clean against {clean}."
-    )
+    targets = f"in {len(corpus.classes):,} classes" if corpus.classes else "with captions"
+    say(f"{corpus.order.size:,} samples {targets}, {corpus.selection.excluded:,} excluded, clean against {clean}.")
     say(f"{'Continuing' if run.start else 'Starting'} at step {run.start} of {corpus.schedule.total}.")
     if run.ranks.leads:
         run.folder.record(
