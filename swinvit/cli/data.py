@@ -71,7 +71,7 @@ def audit(
     label_field: LabelField = None,
     as_json: Json = False,
 ) -> None:
-    """Decode every image; report counts, classes, mixing and damage. Exit status 1 on damage."""
+    """Decode every image. Reports counts, classes, mixing and damage, with exit status 1 on damage."""
     from swinvit.data.audit import audit_data
     from swinvit.recipe.loading import load_recipe
 
@@ -92,7 +92,7 @@ def dedup(
     part: Part = None,
     as_json: Json = False,
 ) -> None:
-    """Find copies of test images in DATA, and write the list that keeps them out of training."""
+    """Find copies of test images in DATA. Writes the list that keeps them out of training."""
     from swinvit.data.sources import open_dataset
     from swinvit.dedup.results import deduplicate
     from swinvit.processes import ArrayTask

@@ -119,7 +119,7 @@ def stage(
     weights: Annotated[list[str] | None, typer.Option(help="hf:<repo>. Repeat for more.")] = None,
     tokenizer: Annotated[str | None, typer.Option(help="hf:<repo>, for captioning.")] = None,
 ) -> None:
-    """Download and convert tasks and weights into the caches, for compute nodes that have no internet."""
+    """Put tasks and weights into the caches. For compute nodes that have no internet."""
     from swinvit.models.weights import read_weights
     from swinvit.train.captioning import load_tokenizer
     from swinvit.transfer.tasks import guarded_images
@@ -144,6 +144,7 @@ def export(
     from swinvit.models.export import export
 
     export(weights, out, library, backbone, ema)
+    print(out)
 
 
 @commands.command()
@@ -154,7 +155,7 @@ def inspect(
     count: Annotated[int, typer.Option(min=1, help="How many of the images to use.")] = 32,
     ema: Ema = False,
 ) -> None:
-    """Draw the ViT paper's figures, or their counterparts for Swin."""
+    """Draw the ViT paper's figures, or Swin's counterparts."""
     from swinvit.report.inspection import inspect_weights
 
     print(inspect_weights(weights, images, out, count, ema))

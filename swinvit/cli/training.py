@@ -34,7 +34,7 @@ def plan(
     network_gb_s: Annotated[float, typer.Option(min=0.01, help="A node's network, in gigabytes a second.")] = 25.0,
     as_json: Json = False,
 ) -> None:
-    """Check a recipe and its data, and estimate memory, disk, read rate and hours."""
+    """Check a recipe and its data. Estimates memory, disk, read rate and hours."""
     from swinvit.jobs.plan import Cluster, make_plan
     from swinvit.recipe.loading import load_recipe
 
@@ -66,7 +66,9 @@ def status(run: Annotated[Path, typer.Argument(help="A run folder.")], as_json: 
     """Progress, speed, trouble and the latest results."""
     from swinvit.jobs.status import run_status
 
-    show(run_status(run), as_json)
+    facts = run_status(run)
+    shares = {name: f"{facts[name]:.1%}" for name in ("val_top1", "mfu", "data_wait") if facts[name] is not None}
+    show(facts, as_json, aligned(facts | shares))
 
 
 @commands.command()
@@ -113,7 +115,7 @@ def submit(
 
 @commands.command()
 def init(folder: Annotated[Path, typer.Argument(help="Where they go.")] = Path()) -> None:
-    """Copy the shipped recipes, pipelines, launch configs and Slurm scripts out for editing."""
+    """Copy the shipped files out for editing. They are recipes, pipelines, launch configs and Slurm scripts."""
     from swinvit.files import copy_shipped
 
     copied, kept = copy_shipped(folder)

@@ -129,7 +129,7 @@ def start_due(run: Path, on_slurm: bool, retry: bool = False) -> dict[str, list[
 def start_from_training(run: Path) -> None:
     try:
         for name in start_due(run, on_slurm="SLURM_JOB_ID" in os.environ)["started"]:
-            say(f"Started the transfer evaluation of {name}.")
+            say(f"Started a transfer job: {name}")
     except (UserError, OSError) as error:
         warn(f"{error} Training goes on and keeps the checkpoint; `swinvit transfer-due {run}` evaluates it.")
 
