@@ -14,8 +14,9 @@ stages:
   pretrain:
     command: >
       pretrain {recipe} data.train={out}/packed data.exclude={out}/dedup/exclude.txt run.dir={out}/run
-      run.val_every=20% run.log_every=50 {settings}
+      run.val_every=20% run.log_every=50 transfer.tasks.{task} transfer.every=20% transfer.protocols=[fewshot,linear]
+      {settings}
   transfer:
-    command: transfer {out}/run --task {task} --protocol fewshot --protocol linear --out {out}/run/transfer/final
+    command: transfer-due {out}/run --wait  # for the evaluations that training has started
   report:
     command: report {out}/run --out {out}/report.html

@@ -113,7 +113,7 @@ def search(
         if pending := [
             b for b in (task or ArrayTask()).share(corpus.blocks()) if not (folder / corpus.path(b).name).exists()
         ]:
-            say(f"Preparing the search among {group.stop - group.start:,} images")
+            say(f"Preparing the search among {group.stop - group.start:,} images. A first run also compiles it.")
             parts = [
                 f.take(rows[max(0, group.start - at) : max(0, group.stop - at)]) for (f, rows), at in zip(tests, starts)
             ]
