@@ -25,6 +25,7 @@ COMMANDS = (
     "plan",
     "pretrain",
     "transfer",
+    "transfer-due",
     "evaluate",
     "export",
     "inspect",
@@ -126,9 +127,8 @@ def load_pipeline(name: str, assignments: Sequence[str]) -> tuple[Path, list[Sta
             sweep = {"point": list(points) if point is None else point, "settings": settings}
             arguments = _fill(_words(stage.command), variables | sweep, path)
             if not arguments or arguments[0] not in COMMANDS:
-                raise UserError(
-                    f"{path}: {title} does not start with a command. {nearest(''.join(arguments[:1]), COMMANDS)}"
-                )
+                hint = nearest("".join(arguments[:1]), COMMANDS)
+                raise UserError(f"{path}: the stage {title} does not start with a command that a stage can run. {hint}")
             after = [job for wait in waits for at, job in copies[wait].items() if None in (at, point) or at == point]
             stages.append(Stage(own, arguments, after, stage.parts, _fill(_words(stage.sbatch), variables, path)))
     return out, stages
