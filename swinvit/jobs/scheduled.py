@@ -80,7 +80,9 @@ def _launch(run: Path, checkpoint: Path, group: str, on_slurm: bool) -> dict[str
         return {"jobs": slurm.submit(steps, f"transfer-{step}", logs, cwd=cwd)}
     logs.mkdir(parents=True, exist_ok=True)
     with (logs / f"{group}.out").open("a") as log:
-        command, variables = [sys.executable, "-m", "swinvit", *arguments], slurm.own_environment()
+        # It shares the cores with training, which two sets of spinning OpenMP threads can slow twentyfold.
+        variables = slurm.own_environment() | {"OMP_WAIT_POLICY": "PASSIVE"}
+        command = [sys.executable, "-m", "swinvit", *arguments]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, cwd=cwd, start_new_session=True
         )
