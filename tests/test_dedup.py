@@ -14,6 +14,8 @@ from test_report import rendered
 
 import swinvit
 from swinvit.data.corpus import open_corpus
+from swinvit.data.reader import Reader
+from swinvit.data.sources import open_dataset
 from swinvit.dedup import fingerprint, scan
 from swinvit.dedup.search import Searcher
 from swinvit.errors import UserError
@@ -56,6 +58,14 @@ def test_look_alike_digits_are_not_copies_and_identical_ones_are():
     digits = [*mnist_data()[0][::3].reshape(-1, 28, 28), *(load_digits().images * 255 / 16)]
     files = [encoded(Image.fromarray(digit.astype(np.uint8)), 100) for digit in digits]
     assert copies(files[::2], [*files[1::2], files[0]]) == {(0, len(files[1::2]))}
+
+
+def test_pictures_that_one_wave_or_a_plain_sky_dominates_are_found_among_their_like(real):
+    """Plaques, chains and birds. Each must at least match itself."""
+    shards = [real("tiny-imagenet") / "train" / f"{synset}.tar" for synset in ("n02892201", "n02999410", "n02058221")]
+    dataset = open_dataset("::".join(map(str, shards)))
+    images = Reader(dataset).read(np.arange(len(dataset)))
+    assert copies(images, images) >= {(row, row) for row in range(len(images))}
 
 
 def test_every_copy_of_one_image_is_listed(photos):

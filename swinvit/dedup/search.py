@@ -16,7 +16,7 @@ from swinvit.dedup.views import BOXES, DIMENSIONS, MIRROR, describe
 
 CANDIDATES = 12
 MIN_COSINE = 0.6
-SCALE = 200  # of a unit vector's int8 code
+SCALE = 127  # of a unit vector's int8 code. More would clip, and a picture would no longer be nearest to itself
 IMAGES_PER_LIST, MAX_LISTS = 90, 1024
 PROBES_OF_WHOLE, PROBES_OF_VIEW = 16, 4
 VIEWS = len(BOXES)
@@ -24,7 +24,7 @@ _HAS_INT8_PRODUCT = torch.cpu.get_capabilities().get("avx512_vnni", False)
 
 
 def _codes(vectors: np.ndarray) -> np.ndarray:
-    return torch.from_numpy(vectors).mul(SCALE).round_().clamp_(-127, 127).to(torch.int8).numpy()
+    return torch.from_numpy(vectors).mul(SCALE).round_().to(torch.int8).numpy()
 
 
 def _products(queries: np.ndarray, codes: np.ndarray) -> np.ndarray:

@@ -9,11 +9,12 @@ import numpy as np
 from swinvit.dedup.align import IDENTITY, align, halved, kernel, resample, smoothed
 from swinvit.dedup.views import WARPS
 
-VERSION = 1  # of the search and this test together
+VERSION = 2  # of the search and this test together
 THRESHOLD = 0.55
 GRID, BLOCKS = 32, 4
 NOISE = 0.02  # squared grey levels a pixel; detail below this is no evidence
 MIN_EDGE_CORRELATION = 0.72
+TWO_TONE_SHARE = 0.88  # of the pixels. Drawn shapes have 0.9 or more, and a bird in a plain sky about 0.85
 PATIENCE = 4  # rejected candidates after which an image's less likely ones are left
 
 
@@ -96,7 +97,7 @@ def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray) -> float:
     if not _edge_correlation(first, second, warp, 16) >= MIN_EDGE_CORRELATION:
         return 0.0
     (contrast, flat), (other_contrast, other_flat) = _tones(part), _tones(whole)
-    if min(flat, other_flat) >= 0.8:
+    if min(flat, other_flat) >= TWO_TONE_SHARE:
         return 0.0  # blank or two-tone: the same shape does not make it the same picture
     if (part == whole).all():
         return 1.0
