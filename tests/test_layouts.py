@@ -55,6 +55,7 @@ for zero in range(4):
     RUNS[f"nan always zero{zero}"] = (2, "tiny_vit", [stage, "run.checkpoint_every=5"], "nan from 6")
     RUNS[f"muon zero{zero}"] = (2 + zero % 2, "tiny_vit_fast", [stage, *FAST])
     RUNS[f"held zero{zero}"] = (2, "tiny_vit", [stage, *WIDE], "held")
+RUNS["muon blocks"] = (2, "tiny_vit_fast", ["parallel.zero=1", "optim.name=muon", *FAST])
 RUNS["muon swin"] = (2, "tiny_swin_fast", ["parallel.zero=2", *FAST])
 LAYOUT_KEYS = ("parallel.", "train.micro_batch_size", "data.workers", "train.precision", "train.compile")
 
@@ -162,7 +163,7 @@ def test_bf16_over_32_micro_batches_is_as_close_to_fp32_as_under_ddp(runs, zero)
     assert 1e-5 < own <= 1.05 * ddp < 0.02
 
 
-@pytest.mark.parametrize("name", ["muon zero0", "muon zero1", "muon zero2", "muon zero3", "muon swin"])
+@pytest.mark.parametrize("name", [name for name in RUNS if name.startswith("muon")])
 def test_fast_recipes_are_the_same_on_every_layout(runs, name):
     assert series(runs.root / name) == pytest.approx(series(runs.alone(name)), abs=1e-3)
     assert distance(tensors(runs.root / name), tensors(runs.alone(name))) < 1e-2

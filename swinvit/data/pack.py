@@ -124,9 +124,7 @@ def pack(
     receipt = read_json(out / RECEIPT, 1)
     if (out / PACKED_INDEX).exists():
         if (packed := receipt.get("contents")) and packed != _contents(source):
-            raise UserError(
-                f"{source.name} has changed since it was packed into {out}. Choose a new folder, or delete it."
-            )
+            raise UserError(f"{source.name} has changed since it was packed into {out}. Pack it into a new folder.")
         remove(work)
         return say(f"{out} is already packed.")
     work.mkdir(exist_ok=True)
