@@ -151,6 +151,7 @@ def run_one(options, side, family, lr, seed, overrides):
         return
     settings = [f"data.train={options.train}", f"data.val={options.val}", f"train.seed={seed}", f"run.dir={out}"]
     if side == "swinvit_fast":
+        # A little over an even share, or the last interval could end just before the final validation.
         settings += [f"optim.lr={lr}", f"run.val_every={101 / POINTS}%", "run.checkpoint_every=0", *options.set]
         settings.append(f"train.epochs={options.scale * load_recipe(f'tiny_{family}_fast').train.epochs}")
         remove(out)  # a continued run would be charged for only part
