@@ -18,6 +18,7 @@ from swinvit.data.normalization import normalize
 from swinvit.data.order import split_evenly
 from swinvit.data.randomness import key, uniform
 from swinvit.data.reader import Reader, read_steps
+from swinvit.data.ring import PixelRing
 from swinvit.data.workers import interleave, new_pixels
 from swinvit.errors import UserError
 from swinvit.processes import usable_cores
@@ -33,22 +34,30 @@ class Decoded(NamedTuple):
     bad: list[tuple[int, str]]  # the rows that were replaced, and why
 
 
+class _Part(NamedTuple):
+    """What a worker reports of its share of a step. The pixels are in the ring."""
+
+    rows: np.ndarray
+    bad: list[tuple[int, str]]
+
+
 def default_workers(device: torch.device, ranks_sharing_cores: int = 1) -> int:
     """On a CPU the model wants every core itself."""
     return min(MAX_DEFAULT_WORKERS, max(1, usable_cores() // ranks_sharing_cores - 1)) if device.type == "cuda" else 0
 
 
-def _decode_steps(corpus: Corpus, positions: range, steps: range) -> Iterator[Decoded]:
+def _decode_steps(corpus: Corpus, positions: range, steps: range, ring: PixelRing, offset: int) -> Iterator[_Part]:
     recipe, reader = corpus.recipe, corpus.reader
     with closing(read_steps(reader, corpus.order, positions, steps.start)) as encoded:
         for step, samples in zip(steps, encoded):
             size = corpus.schedule.image_size(step)
             draws = uniform(key(recipe.train.seed, "crop", step), positions, CROP_DRAWS).tolist()
-            batch = Decoded(new_pixels(len(samples), size), np.array([row for row, _ in samples]), [])
+            pixels = ring.of_step(step, size).numpy()[offset:]
+            batch = _Part(np.array([row for row, _ in samples]), [])
             for i, (first_choice, data) in enumerate(samples):
                 for attempt in range(1, MAX_STAND_INS + 1):
                     try:
-                        batch.pixels.numpy()[i] = training_crop(data, recipe.augment, draws[i], size)
+                        pixels[i] = training_crop(data, recipe.augment, draws[i], size)
                         break
                     except BadImage as error:
                         batch.bad.append((int(batch.rows[i]), str(error)))
@@ -69,12 +78,6 @@ def _worker_shares(corpus: Corpus, positions: range, workers: int) -> list[range
     return [range(max(positions.start, starts[p.start]), min(positions.stop, starts[p.stop])) for p in parts]
 
 
-def _joined(parts: list[Decoded], device: torch.device) -> Decoded:
-    pixels = [part.pixels.to(device, non_blocking=True) for part in parts]
-    rows, bad = np.concatenate([part.rows for part in parts]), [fault for part in parts for fault in part.bad]
-    return Decoded(torch.cat(pixels) if len(parts) > 1 else pixels[0], rows, bad)
-
-
 def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterator[Decoded]:
     """Copies the next batch on a stream of its own while the model works on this one."""
     copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
@@ -84,6 +87,7 @@ def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterato
         current = upcoming
         computing.wait_stream(copying)
         current.pixels.record_stream(computing)
+        copying.synchronize()  # taking the next batch lets the workers overwrite this one's source
         with torch.cuda.stream(copying):
             upcoming = next(batches, None)
         yield current
@@ -92,11 +96,19 @@ def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterato
 def load_steps(
     corpus: Corpus, positions: range, steps: range, workers: int, device: torch.device
 ) -> Generator[Decoded, None, None]:
-    shares, on_gpu = _worker_shares(corpus, positions, workers), device.type == "cuda"
-    producers = [partial(_decode_steps, corpus, share, steps) for share in shares]
-    with closing(interleave(producers, in_process=not workers, pin=on_gpu)) as parts:
-        batches = (_joined(list(islice(parts, len(shares))), device) for _ in steps)
-        yield from _one_step_ahead(batches, device) if on_gpu else batches
+    shares = _worker_shares(corpus, positions, workers)
+    ring = PixelRing(len(positions), corpus.recipe.data.image_size)
+    producers = [partial(_decode_steps, corpus, share, steps, ring, share.start - positions.start) for share in shares]
+
+    def joined(step: int) -> Decoded:
+        parts = list(islice(reports, len(shares)))
+        pixels = ring.copy_to(device, step, corpus.schedule.image_size(step))
+        rows = np.concatenate([part.rows for part in parts])
+        return Decoded(pixels, rows, [fault for part in parts for fault in part.bad])
+
+    with closing(ring), closing(interleave(producers, in_process=not workers, pin=False)) as reports:
+        batches = map(joined, steps)
+        yield from _one_step_ahead(batches, device) if device.type == "cuda" else batches
 
 
 def _decode_for_evaluation(reader: Reader, chunks: list[np.ndarray], inputs: Preprocessing) -> Iterator[Tensor]:

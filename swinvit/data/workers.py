@@ -1,5 +1,6 @@
-"""Running generators of decoded images in worker processes, with pinned results."""
+"""Running generators of decoded images in worker processes."""
 
+import gc
 import multiprocessing
 import signal
 import warnings
@@ -15,6 +16,7 @@ from swinvit.errors import UserError
 from swinvit.processes import STOP_SIGNALS, die_with_parent
 
 Producer = Callable[[], Iterator[Any]]
+PREFETCHED = 3  # items that a producer may have made beyond the last one taken from it
 
 
 def new_pixels(count: int, size: int) -> Tensor:
@@ -50,14 +52,17 @@ def interleave(producers: Sequence[Producer], in_process: bool, pin: bool) -> Ge
             loader = DataLoader(
                 _Producers(producers),
                 batch_size=None,
+                prefetch_factor=None if in_process else PREFETCHED,
                 num_workers=0 if in_process else len(producers),
                 collate_fn=lambda item: item,
                 pin_memory=pin,
                 multiprocessing_context=None if in_process else "fork",
                 generator=torch.Generator(),  # or it would draw from the one that dropout uses
             )
+            gc.freeze()  # a worker that collected the parent's garbage would try to free GPU memory
             items = iter(loader)
     finally:
+        gc.unfreeze()
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     workers = set(multiprocessing.active_children()) - others
     try:
