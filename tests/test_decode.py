@@ -18,7 +18,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from swinvit import load_recipe
 from swinvit.data import randaugment as ops
-from swinvit.data.augment import augment, erase, mix
+from swinvit.data.augment import augment, draw_erasing, draw_mixing, erase, mix
 from swinvit.data.crops import CROP_DRAWS, random_box, training_crop
 from swinvit.data.decode import BadImage, decode, decode_box
 from swinvit.data.randomness import uniform
@@ -198,7 +198,9 @@ def test_the_timm_policy_has_timms_strengths(name):
 def test_a_mixed_image_holds_its_labels_share(mixup, cutmix):
     images = torch.zeros(2001, 3, 16, 16)
     images[::2] = 1
-    share = mix(images, uniform(0, range(1000), 5), mixup, cutmix, 1.0)
+    mixing = draw_mixing(uniform(0, range(1000), 5), mixup, cutmix, 1.0, 2001, 16)
+    mix(images, mixing)
+    share = mixing.own_share
     own = torch.where(torch.arange(2001) % 2 == 0, images.mean((1, 2, 3)), 1 - images.mean((1, 2, 3)))
     np.testing.assert_allclose(own, share, atol=1e-5)
     assert share[-1] == 1
@@ -208,7 +210,7 @@ def test_a_mixed_image_holds_its_labels_share(mixup, cutmix):
 
 def test_erasing_fills_one_box_with_normal_noise():
     images = torch.full((2000, 3, 32, 32), 99.0)
-    erase(images, uniform(0, range(2000), 6), 0.25, seed=0)
+    erase(images, draw_erasing(uniform(0, range(2000), 6), 0.25, 32), seed=0)
     erased = images != 99
     assert erased.any(dim=(1, 2, 3)).float().mean() == pytest.approx(0.25, abs=0.03)
     assert torch.equal(erased, erased.any(2, keepdim=True) & erased.any(3, keepdim=True))

@@ -13,6 +13,8 @@ from test_transfer import assert_exports_agree
 
 import swinvit
 from swinvit.errors import UserError
+from swinvit.jobs.plan import peak_bytes
+from swinvit.models.layers import Block
 from swinvit.train import memory
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
@@ -195,3 +197,32 @@ def test_a_timm_resnet_trains_in_the_same_loop(shapes, tmp_path):
     assert swinvit.load_model(tmp_path / "run").features(torch.zeros(2, 3, 32, 32)).shape == (2, 128)
     with pytest.raises(UserError, match="batch norm"):
         train("tiny_vit", small("tiny_vit", shapes / "packed", tmp_path / "other", *resnet, "model.name=timm:resnet18"))
+
+
+@pytest.mark.parametrize("fp32_residual", [False, True])
+@pytest.mark.parametrize("name", ["tiny_vit", "tiny_swin"])
+def test_under_bf16_every_block_is_given_the_residual_precision_that_the_recipe_asks_for(name, fp32_residual):
+    recipe = swinvit.load_recipe(name, [f"train.fp32_residual={fp32_residual}", "model.drop_path=0.1"])
+    objective, seen = build_objective(recipe, CLASSES), set()
+    engine = Engine(objective, recipe, Layout(0, False, "bf16", False), Ranks())
+    for block in objective.modules():
+        if isinstance(block, Block):
+            block.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+    engine.update([(objective.largest_inputs(2, 64, torch.device("cpu")), True)], 1e-3)
+    assert seen == {torch.float32 if fp32_residual else torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "zero", "measured_gb"),
+    [
+        ("swin_t_21k", 512, 0, 26.6),
+        ("swin_b_21k", 256, 0, 28.8),
+        ("vit_b16_21k", 512, 0, 30.6),
+        ("vit_l16_21k", 256, 1, 46.2),
+    ],
+)
+def test_plans_memory_is_near_the_peaks_measured_on_an_h100(name, batch, zero, measured_gb):
+    recipe = swinvit.load_recipe(name)
+    with torch.device("meta"):
+        objective = build_objective(recipe, [""] * 21_841)
+    assert peak_bytes(objective, recipe, zero, 1, 0, batch) / 1e9 == pytest.approx(measured_gb, rel=0.05)

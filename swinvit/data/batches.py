@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from swinvit.console import warn
-from swinvit.data.augment import augment
+from swinvit.data.augment import Apply, apply_plainly, augment
 from swinvit.data.corpus import Corpus, open_corpus
 from swinvit.data.dataset import Dataset, blocks
 from swinvit.data.loader import Decoded, default_workers, load_steps
@@ -31,7 +31,9 @@ class Batch:
     own_share: np.ndarray  # of each image's label; the rest is its partner's
 
 
-def make_batch(corpus: Corpus, decoded: Decoded, step: int, share: range, positions: range) -> Batch:
+def make_batch(
+    corpus: Corpus, decoded: Decoded, step: int, share: range, positions: range, apply: Apply = apply_plainly
+) -> Batch:
     """Augments those `positions` of the `share` that was decoded."""
     part = slice(positions.start - share.start, positions.stop - share.start)
     pixels, strength = decoded.pixels[part], corpus.schedule.augment_strength(step)
@@ -44,7 +46,7 @@ def make_batch(corpus: Corpus, decoded: Decoded, step: int, share: range, positi
     else:
         images, count = torch.empty_like(pixels, dtype=torch.float32), len(pixels)
     shares = [
-        augment(pixels[at], images[at], corpus.recipe, step, positions[at], strength)
+        augment(pixels[at], images[at], corpus.recipe, step, positions[at], strength, apply)
         for at in blocks(len(pixels), count)
     ]
     return Batch(step, positions, decoded.rows[part], images, np.concatenate(shares))

@@ -3,7 +3,8 @@
 The host draws everything and groups the images by operation, so the device is never asked a question.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,15 @@ from swinvit.kernels.upload import send
 
 DRAWS_PER_OP = 6
 Operation = Callable[[Tensor, Tensor], Tensor]  # images, and one value for each as [B, 1, 1, 1]
+
+
+class Round(NamedTuple):
+    """One operation for each image of a batch."""
+
+    names: np.ndarray  # of PIXEL_OPS, or "warp", "cutout", or "" for none
+    amounts: np.ndarray
+    matrices: np.ndarray  # [B, 2, 3], for warps
+    boxes: np.ndarray  # [B, 4], for cutout
 
 
 def _to_bytes(x: Tensor) -> Tensor:
@@ -161,30 +171,35 @@ def _amount(policy: str, name: str, level: np.ndarray, sign: np.ndarray) -> np.n
     return np.maximum(0.1, 1 + sign * 0.9 * level) if timm else 0.1 + 1.8 * level
 
 
-def randaugment(images: Tensor, draws: np.ndarray, magnitude: float, policy: str, mean: Sequence[float]) -> None:
-    """In place. `draws` is [B, operations * DRAWS_PER_OP]."""
-    device, timm = images.device, policy == "timm"
-    fill = send(np.round(255 * np.array(mean)) if timm else np.full(3, 128.0), device).view(3, 1, 1)
+def draw_rounds(draws: np.ndarray, magnitude: float, policy: str, size: int) -> list[Round]:
+    """`draws` is [B, operations * DRAWS_PER_OP]."""
+    rounds = []
     for choice, chance, spread, flip, *centre in draws.T.reshape(-1, DRAWS_PER_OP, len(draws)):
         names = OPS[policy][(choice * len(OPS[policy])).astype(int)]
         level, sign = np.full(len(names), magnitude / 10), np.where(flip < 0.5, -1, 1)
-        if timm:
+        if policy == "timm":
             names[chance >= 0.5] = ""
             level = np.clip(level + 0.05 * ndtri(spread), 0, 1)
         amounts = np.zeros(len(names))
-        for name in set(names) - {""}:
-            amounts[names == name] = _amount(policy, name, level, sign)[names == name]
-        groups = np.where(np.isin(names, WARPS), "warp", names)
-        for group in sorted(set(groups) - {""}):
-            members = np.flatnonzero(groups == group)
-            chosen = images.index_select(0, send(members, device))
-            if group == "warp":
-                transforms = send(matrices(names[members], amounts[members]), device)
-                chosen = warp(chosen, transforms, fill, "bilinear" if timm else "nearest")
-            elif group == "cutout":
-                middle, half = np.transpose(centre)[members], amounts[members, None]
-                boxes = send(np.floor(np.hstack([middle - half, middle + half]) * images.shape[2]), device)
-                chosen = chosen.masked_fill_(inside(boxes, *images.shape[2:]), 128)
-            else:
-                chosen = PIXEL_OPS[group](chosen, send(amounts[members], device).view(-1, 1, 1, 1))
-            put(images, members, chosen)
+        for name in OPS[policy].tolist():
+            members = names == name
+            amounts[members] = _amount(policy, name, level[members], sign[members])
+        middle, half = np.transpose(centre), amounts[:, None]
+        boxes = np.floor(np.hstack([middle - half, middle + half]) * size)
+        rounds.append(Round(np.where(np.isin(names, WARPS), "warp", names), amounts, matrices(names, amounts), boxes))
+    return rounds
+
+
+def apply_round(images: Tensor, round_: Round, fill: Tensor, warp_mode: str) -> None:
+    """In place."""
+    device = images.device
+    for name in sorted(set(round_.names) - {""}):
+        members = np.flatnonzero(round_.names == name)
+        chosen = images.index_select(0, send(members, device))
+        if name == "warp":
+            chosen = warp(chosen, send(round_.matrices[members], device), fill, warp_mode)
+        elif name == "cutout":
+            chosen = chosen.masked_fill_(inside(send(round_.boxes[members], device), *images.shape[2:]), 128)
+        else:
+            chosen = PIXEL_OPS[name](chosen, send(round_.amounts[members], device).view(-1, 1, 1, 1))
+        put(images, members, chosen)

@@ -64,8 +64,14 @@ def peak_bytes(
     objective: Objective, recipe: Recipe, zero: int, world: int, checkpointing: int | str, micro: int
 ) -> int:
     half, weights = recipe.train.precision != "fp32", sum(weight.numel() for weight in objective.parameters())
+    train = recipe.train
     each = activation_bytes(
-        objective.model.config, recipe.data.image_size, half, checkpointing, recipe.train.fused_windows
+        objective.model.config,
+        recipe.data.image_size,
+        half,
+        checkpointing,
+        fused_windows=train.fused_kernels and train.fused_windows,
+        half_residual=train.precision in ("auto", "bf16") and not train.fp32_residual,
     )
     # The backward pass keeps the weights that the forward pass used: a half-precision copy, or what ZeRO-3 gathered.
     used = 2 * weights if half else 4 * weights * (zero == 3)

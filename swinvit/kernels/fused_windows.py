@@ -1,87 +1,200 @@
-"""The Triton kernels as the operator `swinvit::window_attention`, so that autograd and torch.compile know them."""
+"""The Triton attention kernels as the operator `swinvit::window_attention`, so that autograd and compile know them.
 
-from typing import Any
+A ViT's tokens are a map of one row, in one window, with no bias. The launch settings were measured on an H100.
+"""
+
+from math import ceil
+from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
-from swinvit.kernels import triton_windows
+from swinvit.kernels import triton_large_windows, triton_windows
+from swinvit.kernels.triton_places import Geometry, tile_side
+from swinvit.kernels.triton_sums import sum_slots
 
-MAX_PLACES = 256  # a window of 16
-PROGRAMS = 1024  # about; enough to fill a GPU several times over
 MIN_RUN = 4  # images a program, over which it spreads the cost of the bias
 
 
-def constants(shape: torch.Size, heads: int, window: list[int], shift: list[int], backward: bool) -> dict[str, int]:
-    head_dim, keys = shape[3] // 3 // heads, max(16, triton.next_power_of_2(window[0] * window[1]))
-    geometry = dict(zip(("H", "W", "WH", "WW", "SH", "SW"), (*shape[1:3], *window, *shift)))
-    tiles = {
-        "QUERIES": 16 if backward and keys > 64 else min(keys, 64),
-        "KEYS": keys,
-        "CHANNELS": max(16, triton.next_power_of_2(head_dim)),
-    }
-    return geometry | {"HEADS": heads, "D": head_dim} | tiles
+class Launch(NamedTuple):
+    warps: int
+    stages: int
+    programs: int = 0  # the most to start, where each takes a run of images
+    own: int = 0  # a large window's places that a program owns
+    step: int = 0  # and those that it visits at a time
+    registers: int | None = None
+
+    def options(self, dtype: torch.dtype) -> dict[str, Any]:
+        if dtype == torch.float32:  # with no tensor cores, a product holds its operands in registers
+            return {"num_warps": 8, "num_stages": 1}
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+
+    def run_length(self, images: int, programs_a_run: int) -> int:
+        runs = max(1, self.programs // programs_a_run)
+        return max(MIN_RUN, ceil(images / runs))
 
 
-def launch_options(keys: int, dtype: torch.dtype) -> dict[str, int]:
-    """Chosen so that a window of 7 spills no registers. Without `maxnreg`, ptxas spills a few to gain occupancy."""
-    return {"num_warps": 8 if keys > 64 or dtype == torch.float32 else 4, "num_stages": 1, "maxnreg": 255}
+FORWARD = Launch(warps=4, stages=3, programs=5280)
+BACKWARD = Launch(warps=4, stages=3, programs=1056)
+# Small tiles waste less of a window of 12, which has 144 places.
+LARGE_FORWARD = Launch(warps=1, stages=3, own=32, step=16)
+LARGE_BACKWARD = Launch(warps=1, stages=3, own=16, step=16)
+LARGE_BIAS_BACKWARD = Launch(warps=4, stages=4, programs=2112, own=64, step=32)
+UNBIASED_FORWARD = Launch(warps=4, stages=3, own=64, step=32)
+UNBIASED_BACKWARD = Launch(warps=4, stages=3, own=64, step=32, registers=168)
 
 
-def _grid(qkv: Tensor, heads: int, window: list[int]) -> tuple[int, int, int]:
-    """Heads times windows, runs of images, and the images in a run."""
-    units = heads * triton.cdiv(qkv.shape[1], window[0]) * triton.cdiv(qkv.shape[2], window[1])
-    run = max(MIN_RUN, len(qkv) * units // PROGRAMS)
-    return units, triton.cdiv(len(qkv), run), run
+class Inputs(NamedTuple):
+    qkv: Tensor
+    qkv_bias: Tensor
+    bias: Tensor | None
+
+    def contiguous(self) -> "Inputs":
+        bias = None if self.bias is None else self.bias.contiguous()
+        return Inputs(self.qkv.contiguous(), self.qkv_bias.contiguous(), bias)
+
+
+class Gradients(NamedTuple):
+    """Those of the biases come in slots along the first axis, one for each program that had a share."""
+
+    qkv: Tensor
+    qkv_bias: Tensor
+    bias: Tensor
+
+
+def geometry_of(qkv: Tensor, heads: int, window: list[int], shift: list[int]) -> Geometry:
+    _, height, width, channels = qkv.shape
+    return Geometry(height, width, window[0], window[1], shift[0], shift[1], heads, channels // 3 // heads)
+
+
+def _fits_one_tile(geometry: Geometry) -> bool:
+    """Whether the backward pass has registers for all of a window, which it does up to Swin's 8 by 8."""
+    return geometry.places <= 64 and geometry.head_dim <= 32
+
+
+def _new_outputs(qkv: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
+    queries = 0 if _fits_one_tile(geometry) else geometry.places
+    log_sums = qkv.new_empty(len(qkv), geometry.windows, geometry.heads, queries, dtype=torch.float32)
+    return qkv.new_empty(*qkv.shape[:3], geometry.dim), log_sums
+
+
+def _new_gradients(inputs: Inputs, geometry: Geometry, qkv_bias_slots: int, bias_slots: int) -> Gradients:
+    qkv, places = inputs.qkv, 0 if inputs.bias is None else geometry.places
+    return Gradients(
+        qkv.new_empty(qkv.shape),
+        qkv.new_empty(qkv_bias_slots, 3 * geometry.dim, dtype=torch.float32),
+        qkv.new_empty(bias_slots, geometry.heads, places, places, dtype=torch.float32),
+    )
 
 
 @torch.library.custom_op("swinvit::window_attention", mutates_args=())
 def window_attention(
-    qkv: Tensor, padding: Tensor, bias: Tensor, window: list[int], shift: list[int], scale: float
-) -> Tensor:
-    """[B, H, W, 3C] -> [B, H, W, C]. `padding` [3C] is the qkv of a padded place, and `bias` is fp32 [heads, N, N]."""
-    sizes, (units, runs, run) = constants(qkv.shape, len(bias), window, shift, False), _grid(qkv, len(bias), window)
-    out = qkv.new_empty(*qkv.shape[:3], qkv.shape[3] // 3)
-    triton_windows.forward[units, runs, triton.cdiv(bias.shape[1], sizes["QUERIES"])](
-        qkv.contiguous(), padding.contiguous(), bias.contiguous(), out, scale, len(qkv), run,
-        **sizes, **launch_options(sizes["KEYS"], qkv.dtype),
+    qkv: Tensor, qkv_bias: Tensor, bias: Tensor | None, heads: int, window: list[int], shift: list[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    """[B, H, W, 3C] -> [B, H, W, C], and what the backward pass needs. `bias` is fp32 [heads, N, N].
+
+    `qkv_bias` is the bias that the qkv layer has already added, and so the qkv of a padded place. It gets its whole
+    gradient from here, which saves a pass over qkv's. The layer must therefore add it detached.
+    """
+    geometry, inputs = geometry_of(qkv, heads, window, shift), Inputs(qkv, qkv_bias, bias).contiguous()
+    out, log_sums = _new_outputs(qkv, geometry)
+    images, units = len(qkv), geometry.windows * heads
+    if _fits_one_tile(geometry):
+        run = FORWARD.run_length(images, units)
+        triton_windows.window_forward[units, ceil(images / run)](
+            *inputs, out, scale, images, run, geometry, tile_side(geometry.places), **FORWARD.options(qkv.dtype)
+        )
+    else:
+        launch = UNBIASED_FORWARD if bias is None else LARGE_FORWARD
+        triton_large_windows.large_window_forward[units * ceil(geometry.places / launch.own), images](
+            *inputs, out, log_sums, scale, geometry, launch.own, launch.step, **launch.options(qkv.dtype)
+        )
+    return out, log_sums
+
+
+def _small_backward(inputs: Inputs, d_out: Tensor, geometry: Geometry, scale: float) -> Gradients:
+    images, units = len(d_out), geometry.windows * geometry.heads
+    run = BACKWARD.run_length(images, units)
+    runs = ceil(images / run)
+    gradients = _new_gradients(inputs, geometry, runs * geometry.windows, runs * geometry.windows)
+    triton_windows.window_backward[units, runs](
+        *inputs, d_out, *gradients, scale, images, run, geometry, tile_side(geometry.places),
+        **BACKWARD.options(d_out.dtype),
     )  # fmt: skip
-    return out
+    return gradients
+
+
+def _large_backward(
+    inputs: Inputs, d_out: Tensor, out: Tensor, log_sums: Tensor, geometry: Geometry, scale: float
+) -> Gradients:
+    images, units = len(d_out), geometry.windows * geometry.heads
+    launch, for_bias = UNBIASED_BACKWARD if inputs.bias is None else LARGE_BACKWARD, LARGE_BIAS_BACKWARD
+    tiles = ceil(geometry.places / launch.own)
+    bias_rows, bias_columns = ceil(geometry.places / for_bias.own), ceil(geometry.places / for_bias.step)
+    run = for_bias.run_length(images, units * bias_rows * bias_columns)
+    runs = ceil(images / run)
+    gradients = _new_gradients(inputs, geometry, images * geometry.windows * tiles, runs * geometry.windows)
+
+    deltas = torch.empty_like(log_sums)
+    triton_large_windows.delta[units * bias_rows, images](out, d_out, deltas, geometry, for_bias.own)
+    triton_large_windows.large_window_backward[units * tiles, images](
+        *inputs, d_out, log_sums, deltas, gradients.qkv, gradients.qkv_bias, scale, geometry, launch.own, launch.step,
+        **launch.options(d_out.dtype),
+    )  # fmt: skip
+    if inputs.bias is not None:
+        triton_large_windows.bias_backward[units * bias_rows, runs, bias_columns](
+            *inputs, d_out, log_sums, deltas, gradients.bias, scale, images, run, geometry, for_bias.own, for_bias.step,
+            **for_bias.options(d_out.dtype),
+        )  # fmt: skip
+    return gradients
 
 
 @torch.library.custom_op("swinvit::window_attention_backward", mutates_args=())
 def window_attention_backward(
-    d_out: Tensor, qkv: Tensor, padding: Tensor, bias: Tensor, window: list[int], shift: list[int], scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    sizes, (units, runs, run) = constants(qkv.shape, len(bias), window, shift, True), _grid(qkv, len(bias), window)
-    slots = runs * units // len(bias)
-    d_qkv, d_padding = qkv.new_empty(qkv.shape), bias.new_zeros(slots, len(bias), 3, sizes["D"])
-    d_bias = (bias.new_empty if sizes["QUERIES"] >= bias.shape[1] else bias.new_zeros)(slots, *bias.shape)
-    triton_windows.backward[units, runs](
-        qkv.contiguous(), padding.contiguous(), bias.contiguous(), d_out.contiguous(), d_qkv, d_padding, d_bias,
-        scale, len(qkv), run, **sizes, **launch_options(sizes["KEYS"], qkv.dtype),
-    )  # fmt: skip
-    return d_qkv, d_padding.sum(0).transpose(0, 1).flatten().to(padding.dtype), d_bias.sum(0)
+    d_out: Tensor, qkv: Tensor, qkv_bias: Tensor, bias: Tensor | None, out: Tensor, log_sums: Tensor,
+    heads: int, window: list[int], shift: list[int], scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    geometry, inputs = geometry_of(qkv, heads, window, shift), Inputs(qkv, qkv_bias, bias).contiguous()
+    if _fits_one_tile(geometry):
+        gradients = _small_backward(inputs, d_out.contiguous(), geometry, scale)
+    else:
+        gradients = _large_backward(inputs, d_out.contiguous(), out, log_sums, geometry, scale)
+    return gradients.qkv, sum_slots(gradients.qkv_bias), sum_slots(gradients.bias)
 
 
 @window_attention.register_fake
-def _(qkv: Tensor, *_: Any) -> Tensor:
-    return qkv.new_empty(*qkv.shape[:3], qkv.shape[3] // 3)
+def _(
+    qkv: Tensor, qkv_bias: Tensor, bias: Tensor | None, heads: int, window: list[int], shift: list[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    return _new_outputs(qkv, geometry_of(qkv, heads, window, shift))
 
 
 @window_attention_backward.register_fake
-def _(d_out: Tensor, qkv: Tensor, padding: Tensor, bias: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return qkv.new_empty(qkv.shape), padding.new_empty(padding.shape), bias.new_empty(bias.shape)
+def _(
+    d_out: Tensor,
+    qkv: Tensor,
+    qkv_bias: Tensor,
+    bias: Tensor | None,
+    out: Tensor,
+    log_sums: Tensor,
+    heads: int,
+    *_: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_bias = log_sums.new_empty((heads, 0, 0) if bias is None else bias.shape)
+    return qkv.new_empty(qkv.shape), log_sums.new_empty(qkv_bias.shape), d_bias
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output)
     ctx.settings = inputs[3:]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-    return *window_attention_backward(d_out, *ctx.saved_tensors, *ctx.settings), None, None, None
+def _gradients(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    qkv, qkv_bias, bias, out, log_sums = ctx.saved_tensors
+    d_qkv, d_qkv_bias, d_bias = window_attention_backward(d_out, qkv, qkv_bias, bias, out, log_sums, *ctx.settings)
+    return d_qkv, d_qkv_bias, None if bias is None else d_bias, None, None, None, None
 
 
 window_attention.register_autograd(_gradients, setup_context=_remember)

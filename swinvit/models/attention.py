@@ -1,5 +1,7 @@
 """Multi-head attention (Vaswani et al., 2017): self, cross and masked."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -31,11 +33,30 @@ class Attention(nn.Module):
             self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias)
         self.proj = nn.Linear(dim, dim)
         self.proj_drop = nn.Dropout(dropout)
+        self.kernel: Callable[..., tuple[Tensor, Tensor]] | None = None  # set from outside, where it has been checked
+
+    def _by_kernel(self, x: Tensor, bias: Tensor | None, window: tuple[int, int], shift: tuple[int, int]) -> Tensor:
+        """Self-attention within the windows of a map [B, H, W, dim], up to the output projection."""
+        assert self.kernel is not None
+        weight = self.qkv.weight
+        qkv_bias = weight.new_zeros(len(weight)) if self.qkv.bias is None else self.qkv.bias
+        qkv = F.linear(x, weight, qkv_bias.detach())  # the kernel supplies that gradient
+        out, _ = self.kernel(qkv, qkv_bias, bias, self.heads, window, shift, self.scale)
+        return out
+
+    def _project(self, x: Tensor, with_bias: bool) -> Tensor:
+        return self.proj_drop(self.proj(x) if with_bias else F.linear(x, self.proj.weight))
 
     def _split(self, x: Tensor) -> list[Tensor]:
         """[B, ..., N, parts * dim] -> parts x [B, ... * heads, N, head_dim]. Fused attention wants four axes."""
         parts = x.unflatten(-1, (-1, self.heads, self.head_dim)).unbind(-3)
         return [part.transpose(-3, -2).flatten(1, -3) for part in parts]
+
+    def _first_query_and_all_keys(self, x: Tensor) -> list[Tensor]:
+        sizes = [self.proj.in_features, 2 * self.proj.in_features]
+        q_weight, kv_weight = self.qkv.weight.split(sizes)
+        q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split(sizes)
+        return self._split(F.linear(x[:, :1], q_weight, q_bias)) + self._split(F.linear(x, kv_weight, kv_bias))
 
     def forward(
         self,
@@ -44,13 +65,20 @@ class Attention(nn.Module):
         mask: Tensor | None = None,
         cache: Cache | None = None,
         first_only: bool = False,
+        with_bias: bool = True,
     ) -> Tensor:
         """`x` attends to `context`, or to itself. `mask` is added to the logits or, if boolean, allows pairs.
 
-        With `first_only` just the first token asks, and the result has one token.
+        With `first_only` just the first token asks, and the result has one token. Without `with_bias`, the caller adds
+        the output projection's bias.
         """
+        if self.kernel is not None and not first_only:
+            one_row = self._by_kernel(x.unsqueeze(1), None, (1, x.shape[1]), (0, 0))
+            return self._project(one_row.squeeze(1), with_bias)
         past = None if cache is None else cache.get(self)
-        if context is None:
+        if first_only:
+            q, k, v = self._first_query_and_all_keys(x)
+        elif context is None:
             q, k, v = self._split(self.qkv(x))
             if past:
                 k, v = torch.cat([past[0], k], dim=-2), torch.cat([past[1], v], dim=-2)
@@ -59,9 +87,7 @@ class Attention(nn.Module):
             k, v = past or self._split(self.kv(context))
         if cache is not None:
             cache[self] = k, v
-        if first_only:
-            q = q[:, :, :1]
         dropout = self.attention_dropout if self.training else 0.0
         out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, scale=self.scale)
         out = out.unflatten(1, (*x.shape[1:-2], self.heads)).transpose(-3, -2).flatten(-2)
-        return self.proj_drop(self.proj(out))
+        return self._project(out, with_bias)

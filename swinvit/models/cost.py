@@ -45,22 +45,34 @@ def macs(config: EncoderConfig, image_size: int, patch_drop: float = 0.0) -> int
 
 
 def activation_bytes(
-    config: EncoderConfig, image_size: int, half: bool, checkpointing: int | str = 0, fused_windows: bool = False
+    config: EncoderConfig,
+    image_size: int,
+    half: bool,
+    checkpointing: int | str = 0,
+    fused_windows: bool = False,
+    half_residual: bool = False,
 ) -> int:
-    """What the forward pass of one image keeps for the backward pass."""
-    size = 2 if half else 4
+    """The most that one image's activations and their gradients take at any point of a step."""
+    size, residual = 2 if half else 4, 2 if half_residual else 4
     if not isinstance(config, ViTConfig | SwinConfig):
         return macs(config, image_size) // 100 * size  # about right for ResNets
-    kept, largest = 0.0, 0.0
-    for index, (n, dim, heads, context) in enumerate(block_shapes(config, image_size)):
-        # Two fp32 inputs of LayerNorm; their outputs, q, k, v and attention's output; the MLP's hidden layer twice.
-        whole = n * dim * (8 + size * (6 + 2 * config.mlp_ratio))
+    shapes, kept, peak = block_shapes(config, image_size), 0.0, 0.0
+    for index, (tokens, dim, heads, context) in enumerate(shapes):
+        values = tokens * dim
+        if index and dim != shapes[index - 1].dim:
+            kept += 2 * values * (residual + size)  # merging patches keeps its norm's input and output
+        # The inputs of both norms; their outputs, q, k, v and attention's output; the MLP's hidden layer twice.
+        whole = values * (2 * residual + size * (6 + 2 * config.mlp_ratio))
         if isinstance(config, SwinConfig) and not fused_windows:
-            whole += n * size * (heads * context + dim)
-        largest = max(largest, whole)
+            whole += tokens * size * (heads * context + dim)
+        if isinstance(config, ViTConfig) and config.pool == "token" and index == len(shapes) - 1:
+            whole = values * (residual + 4 * size)  # only the class token goes on past its attention
+        gradients = values * (residual + size * (1 + config.mlp_ratio))
+        peak = max(peak, kept + whole + gradients)  # as the backward pass goes through this block
         if checkpointing == "selective":
-            kept += n * dim * (4 + size * (6 + config.mlp_ratio))
+            kept += min(whole, values * (residual + size * (6 + config.mlp_ratio)))
+        elif checkpointing and index % int(checkpointing) == 0:
+            kept += values * residual
         else:
-            kept += 4 * n * dim if checkpointing and index % int(checkpointing) == 0 else whole
-    # One block's worth again for gradients in flight, or for the block being recomputed.
-    return int(kept + largest) + 3 * image_size**2 * (5 + size) + 12 * config.num_classes
+            kept += whole
+    return int(peak) + 3 * image_size**2 * (5 + size) + 12 * config.num_classes

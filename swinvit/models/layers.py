@@ -8,15 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+class Region(nn.Module):
+    """A part of a model that is compiled as one graph, and whose weights ZeRO-3 gathers together."""
+
+
 class Mlp(nn.Module):
     def __init__(self, dim: int, ratio: float, dropout: float = 0.0) -> None:
         super().__init__()
         self.fc1 = nn.Linear(dim, int(dim * ratio))
         self.fc2 = nn.Linear(int(dim * ratio), dim)
         self.drop = nn.Dropout(dropout)
+        self.kernel: Callable[..., Tensor] | None = None  # set from outside, where it has been checked
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.drop(self.fc2(self.drop(F.gelu(self.fc1(x)))))
+    def forward(self, x: Tensor, with_bias: bool = True) -> Tensor:
+        """Without `with_bias`, the caller adds the last layer's bias."""
+        if self.kernel is not None:
+            return self.kernel(x, self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias if with_bias else None)
+        hidden = self.drop(F.gelu(self.fc1(x)))
+        return self.drop(self.fc2(hidden) if with_bias else F.linear(hidden, self.fc2.weight))
 
 
 class LayerScale(nn.Module):
@@ -39,20 +48,18 @@ Paths = tuple[Path | None, Path | None]
 
 
 def residual(x: Tensor, branch: Callable[[Tensor], Tensor], path: Path | None, first_only: bool = False) -> Tensor:
-    """x + branch(x). With `first_only` the branch returns just the first token, and so does this."""
+    """x + branch(x), in x's precision. With `first_only` the branch returns just the first token, and so does this."""
     change = branch(x if path is None or path.samples is None else x.index_select(0, path.samples))
     x = x[:, :1] if first_only else x
     if path is None:
-        return x + change
+        return x + change.to(x.dtype)
     factors = path.factors.view(-1, *[1] * (x.ndim - 1))
-    return (
-        torch.addcmul(x, change, factors)
-        if path.samples is None
-        else x.index_add(0, path.samples, (change * factors).to(x.dtype))
-    )
+    if path.samples is None:
+        return torch.addcmul(x, change, factors).to(x.dtype)
+    return x.index_add(0, path.samples, (change * factors).to(x.dtype))
 
 
-class Block(nn.Module):
+class Block(Region):
     """A pre-norm Transformer block around any attention."""
 
     def __init__(
@@ -62,11 +69,14 @@ class Block(nn.Module):
         self.norm1, self.attn = nn.LayerNorm(dim, eps), attn
         self.norm2, self.mlp = nn.LayerNorm(dim, eps), Mlp(dim, mlp_ratio, dropout)
         self.ls1, self.ls2 = (LayerScale(dim, layer_scale) if layer_scale else nn.Identity() for _ in range(2))
+        self.kernel: Callable[..., Tensor] | None = None  # set from outside, where it has been checked
 
     def forward(self, x: Tensor, paths: Paths = (None, None), **options: Any) -> Tensor:
-        x = residual(
-            x, lambda x: self.ls1(self.attn(self.norm1(x), **options)), paths[0], options.get("first_only", False)
-        )
+        first_only = options.get("first_only", False)
+        takes_all = all(path is None or path.samples is None for path in paths)
+        if self.kernel is not None and takes_all and not first_only:
+            return self.kernel(x, self, *(None if path is None else path.factors for path in paths))
+        x = residual(x, lambda x: self.ls1(self.attn(self.norm1(x), **options)), paths[0], first_only)
         return residual(x, lambda x: self.ls2(self.mlp(self.norm2(x))), paths[1])
 
 
@@ -82,6 +92,18 @@ class PatchProjection(nn.Conv2d):
             images = F.pad(images, (0, -images.shape[3] % patch, 0, -images.shape[2] % patch))
         cut = images.unflatten(3, (-1, patch)).unflatten(2, (-1, patch))  # [B, 3, H, patch, W, patch]
         return F.linear(cut.permute(0, 2, 4, 1, 3, 5).flatten(3), self.weight.flatten(1), self.bias)
+
+
+class PatchEmbedding(nn.Module):
+    """Not a Region: ZeRO-3 collects a region's gradients when its input has one, and images never do."""
+
+    def __init__(self, patch: int, dim: int, norm: nn.Module | None = None) -> None:
+        super().__init__()
+        self.proj = PatchProjection(patch, dim)
+        self.norm = norm or nn.Identity()
+
+    def forward(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.norm(self.proj(images)).to(dtype)
 
 
 class Head(nn.Linear):

@@ -1,6 +1,5 @@
 """The Swin Transformer (Liu et al., 2021). Feature maps are [B, H, W, C] throughout."""
 
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from swinvit.kernels.windows import Windows, from_windows, logit_bias, relative_bias, to_windows
 from swinvit.models.attention import Attention
 from swinvit.models.encoder import Encoder, EncoderConfig
-from swinvit.models.layers import Block, Head, PatchProjection, Paths, init_dense_layers
+from swinvit.models.layers import Block, Head, PatchEmbedding, Paths, Region, init_dense_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,22 +46,19 @@ class WindowAttention(Attention):
     def __init__(self, dim: int, heads: int, window: int, shifted: bool, **options: Any) -> None:
         super().__init__(dim, heads, **options)
         self.window, self.shifted = window, shifted
-        self.fused = False  # set from outside, where the kernel has been checked
         self.relative_position_bias_table = nn.Parameter(torch.randn((2 * window - 1) ** 2, heads) * 0.02)
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, with_bias: bool = True) -> Tensor:  # type: ignore[override]
         windows = Windows.over(x.shape[1], x.shape[2], self.window, self.shifted)
         table = self.relative_position_bias_table
-        if not self.fused:
-            return from_windows(super().forward(to_windows(x, windows), mask=logit_bias(table, windows)), windows)
-        qkv = self.qkv(x)
-        padding = qkv.new_zeros(qkv.shape[-1]) if self.qkv.bias is None else self.qkv.bias.to(qkv.dtype)
-        bias = relative_bias(table, windows).float()
-        out = torch.ops.swinvit.window_attention(qkv, padding, bias, windows.window, windows.shift, self.scale)
-        return self.proj_drop(self.proj(out))
+        if self.kernel is not None:
+            out = self._by_kernel(x, relative_bias(table, windows).float(), windows.window, windows.shift)
+            return self._project(out, with_bias)
+        out = super().forward(to_windows(x, windows), mask=logit_bias(table, windows), with_bias=with_bias)
+        return from_windows(out, windows)
 
 
-class PatchMerging(nn.Module):
+class PatchMerging(Region):
     def __init__(self, dim: int, eps: float) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(4 * dim, eps)
@@ -73,7 +69,7 @@ class PatchMerging(nn.Module):
             x = F.pad(x, (0, 0, 0, x.shape[2] % 2, 0, x.shape[1] % 2))
         x = x.unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # [B, H/2, 2, W/2, 2, C]
         x = x.permute(0, 1, 3, 4, 2, 5).flatten(3)  # [B, H/2, W/2, 4C], each 2x2 patch by columns
-        return self.reduction(self.norm(x))
+        return self.reduction(self.norm(x)).to(x.dtype)
 
 
 class Stage(nn.Module):
@@ -110,8 +106,7 @@ class Swin(Encoder):
         super().__init__()
         self.config, self.branches = config, 2 * sum(config.depth)
         self.feature_dim = config.dim << (len(config.depth) - 1)
-        projection, norm = PatchProjection(config.patch, config.dim), nn.LayerNorm(config.dim, config.norm_eps)
-        self.patch_embed = nn.Sequential(OrderedDict(proj=projection, norm=norm))
+        self.patch_embed = PatchEmbedding(config.patch, config.dim, nn.LayerNorm(config.dim, config.norm_eps))
         self.pos_drop = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(Stage(config, stage) for stage in range(len(config.depth)))
         self.norm = nn.LayerNorm(self.feature_dim, config.norm_eps)
@@ -120,7 +115,8 @@ class Swin(Encoder):
         init_dense_layers(self, config.weight_init)
 
     def tokens(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
-        x, paths = self.pos_drop(self.patch_embed(images)), self.paths(images, draws)
+        x = self.pos_drop(self.patch_embed(images, self.residual_dtype or images.dtype))
+        paths = self.paths(images, draws)
         for stage, depth in zip(self.layers, self.config.depth):
             x, paths = stage(x, paths[:depth]), paths[depth:]
         return self.norm(x).flatten(1, 2)

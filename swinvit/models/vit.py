@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from swinvit.models.attention import Attention
 from swinvit.models.encoder import Encoder, EncoderConfig
-from swinvit.models.layers import Block, Head, Mlp, PatchProjection, init_dense_layers, sinusoids
+from swinvit.models.layers import Block, Head, Mlp, PatchEmbedding, init_dense_layers, sinusoids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +72,7 @@ class ViT(Encoder):
         self.config, self.feature_dim, self.branches = config, config.dim, 2 * config.depth
         dim, grid = config.dim, config.grid
         self.prefix = int(config.pool == "token")
-        self.patch_embed = nn.Sequential(OrderedDict(proj=PatchProjection(config.patch, dim)))
+        self.patch_embed = PatchEmbedding(config.patch, dim)
         if self.prefix:
             self.cls_token = nn.Parameter(torch.zeros(1, 1, dim))
         if config.positions == "learned":
@@ -119,13 +119,13 @@ class ViT(Encoder):
         return resize_grid(table, height, width)
 
     def _encode(self, images: Tensor, draws: np.ndarray | None, patches: Tensor | None, first_only: bool) -> Tensor:
-        x = self.patch_embed(images)
-        x = (x + self.position_table(*x.shape[1:3])).flatten(1, 2)
+        x = self.patch_embed(images, self.residual_dtype or images.dtype)
+        x = (x + self.position_table(*x.shape[1:3]).to(x.dtype)).flatten(1, 2)
         if patches is not None:
             x = x.gather(1, patches[..., None].expand(-1, -1, x.shape[-1]))
         if self.prefix:
             token = self.cls_token + self.pos_embed[:, :1] if self.config.positions == "learned" else self.cls_token
-            x = torch.cat([token.expand(len(x), -1, -1), x], dim=1)
+            x = torch.cat([token.to(x.dtype).expand(len(x), -1, -1), x], dim=1)
         x = self.pos_drop(x)
         for block, paths in zip(self.blocks, self.paths(images, draws)):
             x = block(x, paths, first_only=first_only and block is self.blocks[-1])

@@ -190,6 +190,12 @@ class Train(Section):
     """Compile each block, which needs a C compiler. `auto` does so on a GPU, where there is one."""
     fused_windows: bool = True
     """On a GPU, run Swin's attention as one Triton kernel, once it has passed its check there."""
+    fused_kernels: bool = True
+    """On a GPU, use the Triton kernels for attention, the MLP and augmentation. `false` turns off all of them."""
+    cuda_graphs: bool = True
+    """On a GPU, replay compiled blocks as CUDA graphs, so that the host need not launch each kernel."""
+    fp32_residual: bool = False
+    """Under bf16, keep what passes from block to block in fp32. Slower, and it needs more memory."""
     ema: Rate = 0.0
     """Decay of a moving average of the weights; 0 keeps none."""
     deterministic: bool = False

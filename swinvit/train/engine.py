@@ -18,11 +18,12 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import clear_environment
 from torch import Tensor, nn
 
-from swinvit.console import say, warn
-from swinvit.models.layers import Block
+from swinvit.console import warn
+from swinvit.models.layers import Region
 from swinvit.recipe.schema import Recipe
 from swinvit.train.fragments import Fragment, Piece
-from swinvit.train.fusing import fuse_windows
+from swinvit.train.fusing import fuse_layers
+from swinvit.train.graphs import Graphs
 from swinvit.train.layout import Layout, bucket_elements
 from swinvit.train.muon import Orthogonalizer
 from swinvit.train.objectives import Objective
@@ -56,6 +57,7 @@ class _Plugin(DeepSpeedPlugin):
 def _deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
     bucket = bucket_elements(parameters)
     zero: dict[str, Any] = {"stage": layout.zero, "reduce_bucket_size": bucket, "overlap_comm": layout.on_gpu}
+    zero["parameter_alignment"] = True  # compiled kernels take each weight to begin on a 16-byte boundary
     if layout.zero == 3:
         # One sub-group for each parameter group, so that Muon sees all of a rank's fragments at once.
         zero |= {"sub_group_size": 2 * parameters, "stage3_prefetch_bucket_size": bucket}
@@ -73,6 +75,7 @@ def _deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
         "gradient_clipping": 0.0,  # the optimiser clips, the same way on every back end
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,
+        "timers": {"throughput": {"enabled": False}},  # it waits for the device before every micro-batch
     }
 
 
@@ -81,8 +84,8 @@ def _import_deepspeed(objective: nn.Module, layout: Layout) -> None:
 
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run spends a minute compiling it
-    if layout.zero == 3 and (kinds := {type(part) for part in objective.modules() if isinstance(part, Block)}):
-        # A block's weights are gathered together, so no hook interrupts its compiled graph.
+    if layout.zero == 3 and (kinds := {type(part) for part in objective.modules() if isinstance(part, Region)}):
+        # A region's weights are gathered together, so no hook interrupts its compiled graph.
         deepspeed.utils.set_z3_leaf_modules(objective, list(kinds))
 
 
@@ -118,13 +121,13 @@ class Engine:
         self.optimizer = Update(groups, recipe.optim, self.guard, recipe.train.ema)
         self.optimizer.grad_norm = lambda: self.backend.optimizer._global_grad_norm if layout.zero else self._norm
 
-        if layout.on_gpu and recipe.train.fused_windows:
-            sizes = list(dict.fromkeys([recipe.data.image_size, *recipe.stage_sizes]))
-            if outcome := fuse_windows(objective.model, sizes, layout, ranks.device):
-                say(outcome, every_rank="reference:" in outcome)
+        fuse_layers(objective.model, recipe, layout, ranks)
+        if layout.precision == "bf16" and not recipe.train.fp32_residual:
+            objective.model.residual_dtype = torch.bfloat16
         checkpoint_blocks(objective, recipe.parallel.activation_checkpointing)
         if layout.compiled:
-            compile_blocks(objective)
+            compile_blocks(objective, embedding=layout.zero < 3)  # stage 3 has hooks inside it
+        self.graphs = Graphs(objective.model) if layout.graphed else None
         objective.forward = layout.autocast()(objective.forward)  # type: ignore[method-assign]
         self._prepare(recipe)
         if layout.zero:
@@ -177,6 +180,13 @@ class Engine:
             return f"ZeRO-{int(self.backend.zero_optimization_stage())}"
         return "DDP" if isinstance(self.backend, nn.parallel.DistributedDataParallel) else "single"
 
+    def _forward(self, inputs: tuple[Any, ...]) -> Tensor:
+        if self.graphs is None:
+            return self.backend(*inputs)
+        images, _, patches, *_ = inputs
+        with self.graphs.one_pass((images.shape, None if patches is None else patches.shape)):
+            return self.backend(*inputs)
+
     def update(self, micro_batches: Iterable[tuple[tuple[Any, ...], bool]], lr: float) -> tuple[Tensor, Tensor]:
         """One optimiser step. Returns this rank's part of the global mean loss, and the gradient norm.
 
@@ -186,7 +196,7 @@ class Engine:
         for number, (inputs, counted) in enumerate(micro_batches, 1):
             last = self.accelerator.sync_gradients = number == self.layout.micro_steps
             with nullcontext() if last or self.kind != "DDP" else self.backend.no_sync():
-                loss = self.backend(*inputs) * (counted / self.batch_size)
+                loss = self._forward(inputs) * (counted / self.batch_size)
                 # The back ends average over ranks. Under DeepSpeed the last backward also takes the step.
                 options = {"scale_wrt_gas": False} if self.layout.zero else {}
                 self.accelerator.backward(loss * (scale * self.ranks.world), **options)
@@ -201,6 +211,14 @@ class Engine:
         self.optimizer.average()
         return total, norm
 
+    def close(self) -> None:
+        """Lets go of the weights and their state, so that a sweep in one process does not pile them up."""
+        if self.graphs:
+            self.graphs.forget()
+        if self.layout.zero:
+            self.backend.destroy()  # its hooks on the weights keep it alive in a way that no collection finds
+        AcceleratorState._reset_state(reset_partial_state=True)
+
     def held(self, kind: str) -> list[tuple[Piece, Tensor]]:
         """This rank's pieces of the weights ("model"), the optimiser's moments or the EMA."""
         slots = self.optimizer.slots[kind]
@@ -208,6 +226,8 @@ class Engine:
 
     def replica(self, kind: str = "model") -> Objective:
         """A plain copy with whole weights, which a rank can run on its own. All ranks must ask for it."""
+        if self.graphs:
+            self.graphs.make_room()
         sizes = [shape.numel() for shape in self.shapes.values()]
         flat = torch.zeros(sum(sizes), device=self.ranks.device)
         whole = dict(zip(self.shapes, flat.split(sizes)))

@@ -1,55 +1,207 @@
-"""Switching Swin to the fused kernel, once it has agreed with the PyTorch reference on this very device."""
+"""Switching to fused kernels, once each has agreed with its PyTorch reference on every rank's own device."""
 
 import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from swinvit.models.swin import Swin, WindowAttention
+from swinvit.console import say
+from swinvit.data.augment import Apply, apply_plainly, draw_augmentation
+from swinvit.models.attention import Attention
+from swinvit.models.encoder import Encoder
+from swinvit.models.layers import Block, Mlp, Path
+from swinvit.models.swin import Swin
+from swinvit.models.vit import ViT
+from swinvit.recipe.schema import Recipe
 from swinvit.train.layout import Layout
+from swinvit.train.ranks import Ranks
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}  # of a tensor's norm
+AUGMENT_TOLERANCE = 0.1  # of an image's norm; a warp that takes the nearest pixel may round a few the other way
+# Kernels that take the place of cuBLAS or cuDNN do so only where they were measured to be faster.
+HOPPER = 9
+MAX_VIT_TOKENS = 577
+MAX_VIT_HEAD_DIM = 64
+Kernel = Callable[..., Any]
 
 
-def disagreement(layer: WindowAttention, side: int, layout: Layout, device: torch.device) -> float:
+class Case(NamedTuple):
+    """A layer, and the shape of one image's input to it."""
+
+    layer: Attention | Mlp | Block
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A kernel, the layers that could run on it, and the cases that it must pass first."""
+
+    title: str
+    kernel: str  # as module:name, since importing it needs Triton
+    layers: list[Any]
+    cases: list[Case]
+    obstacle: str | None
+
+
+def disagreement(case: Case, kernel: Kernel, layout: Layout, device: torch.device) -> float:
     """The largest relative error of the kernel's output and gradients, against the reference in fp32."""
-    generator, results = torch.Generator().manual_seed(0), []
-    inputs, d_out = torch.randn(2, 2, side, side, layer.proj.in_features, generator=generator).to(device)
-    trial = copy.deepcopy(layer).eval()
+    generator = torch.Generator().manual_seed(0)
+    inputs, d_out = torch.randn(2, 2, *case.shape, generator=generator).to(device)
+    inputs.requires_grad_()
+    trial = copy.deepcopy(case.layer).eval()
     for weight in trial.parameters():  # a new layer's attention is too even to show a mistake
         weight.data.copy_(torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5)
     trial.to(device)
-    for trial.fused in (False, True):
-        with layout.autocast() if trial.fused else torch.autocast(device.type, enabled=False):
-            out = trial(inputs.requires_grad_())
-        results.append([out.float(), *torch.autograd.grad(out, [inputs, *trial.parameters()], d_out.to(out.dtype))])
-    errors = torch.stack([(fused - reference).norm() / reference.norm() for reference, fused in zip(*results)])
+
+    # A block is tried with drop-path, with factors that show if they go to the wrong image or branch.
+    paths = Path(d_out.new_tensor([0.5, 1.5])), Path(d_out.new_tensor([1.25, 0.75]))
+    arguments = [inputs, paths] if isinstance(trial, Block) else [inputs]
+
+    def with_gradients(out: Tensor) -> list[Tensor]:
+        return [out.float(), *torch.autograd.grad(out, [inputs, *trial.parameters()], d_out.to(out.dtype))]
+
+    expected = with_gradients(trial(*arguments))
+    trial.kernel = kernel
+    with layout.autocast():
+        out = trial(*arguments)
+    errors = [(got - wanted).norm() / wanted.norm() for got, wanted in zip(with_gradients(out), expected)]
+    return torch.stack(errors).nan_to_num(torch.inf).max().item()
+
+
+def augment_disagreement(apply: Apply, recipe: Recipe, size: int, device: torch.device, count: int = 128) -> float:
+    """The largest relative error of any of `count` images, which are enough to meet every operation."""
+    coarse = torch.rand(count, 3, 6, 6, generator=torch.Generator().manual_seed(0)).to(device)
+    pixels = (255 * torch.nn.functional.interpolate(coarse, size, mode="bilinear")).to(torch.uint8)
+    drawn = draw_augmentation(recipe, 0, range(count), 1.0, size)
+    got, wanted = torch.full((2, *pixels.shape), torch.nan, device=device)
+    apply(drawn, pixels, got)
+    apply_plainly(drawn, pixels, wanted)
+    errors = (got - wanted).flatten(1).norm(dim=1) / wanted.flatten(1).norm(dim=1).clamp(min=size)
     return errors.nan_to_num(torch.inf).max().item()
 
 
-def fuse_windows(model: nn.Module, image_sizes: list[int], layout: Layout, device: torch.device) -> str | None:
-    """Returns a line for the log, if the model has windows."""
-    if not isinstance(model, Swin):
-        return None
-    layers = [
-        (layer, stage)
-        for stage, part in enumerate(model.layers)
-        for layer in part.modules()
-        if isinstance(layer, WindowAttention)
-    ]
-    cases = {
-        (model.config.side(stage, size), stage, layer.shifted): layer for layer, stage in layers for size in image_sizes
-    }
+def _checked(
+    title: str, name: str, error_of: Callable[[Kernel], float], tolerance: float, ranks: Ranks
+) -> Kernel | None:
+    """The kernel of that name, if it passes on every rank. Says which, and why not."""
+    kernel, error, fault = None, 0.0, None
     try:
-        from swinvit.kernels.fused_windows import MAX_PLACES
+        module, _, attribute = name.partition(":")
+        kernel = getattr(import_module(module), attribute)
+        if (error := error_of(kernel)) > tolerance:
+            fault = f"the kernel is off by {error:.2g} on this device"
+    except Exception as raised:  # no Triton, no C compiler, an old GPU, too little shared memory
+        fault = str(raised)
+    if faults := [fault for fault in ranks.gather(fault) if fault is not None]:
+        say(f"{title} runs on the slower PyTorch reference: {faults[0]}")
+        return None
+    say(f"{title} runs on the fused kernel, which is within {error:.1g} of the reference here.")
+    return kernel
 
-        if model.config.attention_dropout or max(layer.window for layer, _ in layers) ** 2 > MAX_PLACES:
-            raise NotImplementedError("the kernel has no attention dropout, and no window above 16")
-        error = max(disagreement(layer, side, layout, device) for (side, _, _), layer in cases.items())
-        if error > TOLERANCE[layout.precision]:
-            raise ArithmeticError(f"the kernel is off by {error:.2g} on this device")
-    except Exception as fault:  # no Triton, no C compiler, an old GPU, too little shared memory
-        return f"Window attention runs on the slower PyTorch reference: {fault}"
-    for layer, _ in layers:
-        layer.fused = True
-    return f"Window attention runs on the fused kernel, which is within {error:.1g} of the reference here."
+
+def _image_sizes(recipe: Recipe) -> list[int]:
+    return sorted({recipe.data.image_size, *recipe.stage_sizes})
+
+
+def _blocks(model: nn.Module) -> list[Any]:
+    return [part for part in model.modules() if isinstance(part, Block)]
+
+
+def _window_attention(model: Swin, recipe: Recipe) -> Candidate:
+    cases = []
+    for size in _image_sizes(recipe):
+        for number, stage in enumerate(model.layers):
+            side = model.config.side(number, size)
+            shape = (side, side, model.config.dim << number)
+            cases += [Case(block.attn, shape) for block in _blocks(stage)[:2]]  # one plain and one shifted
+    obstacle = "the kernel has no attention dropout" if model.config.attention_dropout else None
+    layers = [block.attn for block in _blocks(model)]
+    return Candidate("Window attention", "swinvit.kernels.fused_windows:window_attention", layers, cases, obstacle)
+
+
+def _vit_attention(model: ViT, recipe: Recipe) -> Candidate:
+    config, layers = model.config, [block.attn for block in _blocks(model)]
+    patches = {
+        config.kept_patches(size, stage.patch_drop) for size, stage in zip(recipe.stage_sizes, recipe.ramp.stages)
+    }
+    lengths = [model.prefix + count for count in sorted({config.grid**2, *patches})]
+    obstacle = None
+    if config.attention_dropout:
+        obstacle = "the kernel has no attention dropout"
+    elif max(lengths) > MAX_VIT_TOKENS or config.dim // config.heads > MAX_VIT_HEAD_DIM:
+        obstacle = f"the kernel is for up to {MAX_VIT_TOKENS} tokens and heads up to {MAX_VIT_HEAD_DIM} wide"
+    cases = [Case(layers[0], (length, config.dim)) for length in lengths]
+    return Candidate("Attention", "swinvit.kernels.fused_windows:window_attention", layers, cases, obstacle)
+
+
+def _mlp(model: Encoder, recipe: Recipe) -> Candidate:
+    layers = [block.mlp for block in _blocks(model)]
+    by_width = {layer.fc1.in_features: layer for layer in layers}
+    obstacle = None
+    if model.config.dropout:
+        obstacle = "the kernel has no dropout"
+    elif recipe.parallel.activation_checkpointing == "selective":
+        obstacle = "selective checkpointing keeps the product that the kernel never stores"
+    elif any(layer.fc1.in_features % 8 or layer.fc1.out_features % 8 for layer in layers):
+        obstacle = "the kernel needs widths that are multiples of 8"
+    cases = [Case(layer, (197, width)) for width, layer in by_width.items()]
+    return Candidate("The MLP", "swinvit.kernels.fused_mlp:mlp", layers, cases, obstacle)
+
+
+def _norms(model: ViT | Swin, recipe: Recipe) -> Candidate:
+    blocks = _blocks(model)
+    obstacle = None
+    if model.config.dropout or getattr(model.config, "layer_scale", None):
+        obstacle = "the kernel has no dropout and no LayerScale"
+    by_width = {block.mlp.fc1.in_features: block for block in blocks}
+    tokens = (7, 7) if isinstance(model, Swin) else (49,)
+    cases = [Case(block, (*tokens, width)) for width, block in by_width.items()]
+    return Candidate("Layer norm", "swinvit.kernels.fused_norm:block", blocks, cases, obstacle)
+
+
+def candidates(model: Encoder, recipe: Recipe, layout: Layout, is_hopper: bool) -> list[Candidate]:
+    """Whole blocks come first, so that their reference has no kernel inside it yet."""
+    found = []
+    if is_hopper and layout.precision != "fp32" and isinstance(model, ViT | Swin):
+        found += [_norms(model, recipe), _mlp(model, recipe)]
+        if isinstance(model, ViT):
+            found.append(_vit_attention(model, recipe))
+    if isinstance(model, Swin) and recipe.train.fused_windows:
+        found.append(_window_attention(model, recipe))
+    return found
+
+
+def fuse(candidate: Candidate, layout: Layout, ranks: Ranks) -> None:
+    if candidate.obstacle:
+        say(f"{candidate.title} runs on PyTorch's own kernels: {candidate.obstacle}.")
+        return
+
+    def error_of(kernel: Kernel) -> float:
+        return max(disagreement(case, kernel, layout, ranks.device) for case in candidate.cases)
+
+    kernel = _checked(candidate.title, candidate.kernel, error_of, TOLERANCE[layout.precision], ranks)
+    for layer in candidate.layers:
+        layer.kernel = kernel
+
+
+def fuse_layers(model: Encoder, recipe: Recipe, layout: Layout, ranks: Ranks) -> None:
+    if not (layout.on_gpu and recipe.train.fused_kernels):
+        return
+    is_hopper = all(ranks.gather(torch.cuda.get_device_capability(ranks.device)[0] == HOPPER))
+    for candidate in candidates(model, recipe, layout, is_hopper):
+        fuse(candidate, layout, ranks)
+
+
+def choose_augmentation(recipe: Recipe, ranks: Ranks) -> Apply:
+    if not (ranks.device.type == "cuda" and recipe.train.fused_kernels):
+        return apply_plainly
+
+    def error_of(apply: Apply) -> float:
+        return max(augment_disagreement(apply, recipe, size, ranks.device) for size in _image_sizes(recipe))
+
+    name = "swinvit.data.fused_augment:apply_fused"
+    return _checked("Augmentation", name, error_of, AUGMENT_TOLERANCE, ranks) or apply_plainly

@@ -1,5 +1,6 @@
 """Starting or continuing a run: check everything, take the folder, train, and leave a record."""
 
+import gc
 import os
 import socket
 import uuid
@@ -35,6 +36,7 @@ def _announce(run: Session, resumed: bool) -> None:
         "precision": layout.precision,
         "offload": layout.offload,
         "compiled": layout.compiled,
+        "cuda_graphs": layout.graphed,
         "device": hardware.device_name(run.ranks.device),
         "micro_batch_size": run.micro_batch_size,
         "micro_steps": layout.micro_steps,
@@ -66,6 +68,7 @@ def run_recipe(recipe: Recipe, signals: StopSignals | None = None, hooks: Hooks 
     ranks, hooks, recipe = join(), hooks or Hooks(), with_weights_inputs(recipe)
     layout, hosts = choose_layout(recipe, ranks.device), ranks.gather(socket.gethostname())
     shares(recipe, ranks.world)
+    gc.collect()  # an earlier run in this process is a cycle of objects that holds device memory
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
     torch.use_deterministic_algorithms(recipe.train.deterministic)
     corpus = ranks.leader_first(lambda: open_corpus(recipe, check=ranks.leads))

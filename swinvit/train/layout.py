@@ -20,6 +20,7 @@ class Layout:
     on_gpu: bool
     micro_steps: int = 1
     compiled: bool = False
+    graphed: bool = False
 
     def autocast(self) -> torch.autocast:
         half = self.precision != "fp32"

@@ -21,7 +21,7 @@ def micro_batches(run: Session, decoded: Decoded, step: int) -> Iterator[tuple[t
     """The model's inputs, and whether they count: a rank that has run out of images repeats some, with no weight."""
     unit = unit_of(run.recipe)
     for positions in split_evenly(run.share, run.engine.layout.micro_steps, unit):
-        batch = make_batch(run.corpus, decoded, step, run.share, positions or run.share[:unit])
+        batch = make_batch(run.corpus, decoded, step, run.share, positions or run.share[:unit], run.apply_augmentation)
         yield run.engine.objective.inputs(run.corpus, batch), bool(positions)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from swinvit.models.encoder import Encoder
-from swinvit.models.layers import Block
+from swinvit.models.layers import Block, PatchEmbedding, Region
 
 MAX_GRAPHS = 256  # Swin has eight kinds of block, times the image sizes and micro-batch sizes of a run
 _PRODUCTS = [
@@ -39,11 +39,12 @@ def checkpoint_blocks(model: nn.Module, every: int | str) -> None:
             block.forward = _recomputed(block.forward, every == "selective")  # type: ignore[method-assign]
 
 
-def compile_blocks(model: nn.Module, backend: Any = "inductor") -> None:
+def compile_blocks(model: nn.Module, backend: Any = "inductor", embedding: bool = True) -> None:
     """Like blocks share a graph, so this takes the time of a few blocks, once for each input size."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MAX_GRAPHS
+    torch._dynamo.config.optimize_ddp = False  # it would cut each block's graph at DDP's bucket boundaries
     for part in model.modules():
         if isinstance(part, Encoder):
             part.skips_dropped = False
-        elif isinstance(part, Block):
+        elif isinstance(part, Region) or (embedding and isinstance(part, PatchEmbedding)):
             part.forward = torch.compile(part.forward, fullgraph=True, dynamic=False, backend=backend)  # type: ignore[method-assign]

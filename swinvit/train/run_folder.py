@@ -19,9 +19,8 @@ from swinvit.recipe.schema import Recipe
 MAX_RESTARTS_WITHOUT_PROGRESS = 3
 # Settings that say where and how a run is carried out. The data's paths are stood in for by its fingerprint.
 LAYOUT_SECTIONS = ("parallel.", "run.", "transfer.")
-LAYOUT_KEYS = {
-    f"train.{key}" for key in ("micro_batch_size", "compile", "fused_windows", "deterministic", "max_skipped")
-}
+LAYOUT_KEYS = {f"train.{key}" for key in ("micro_batch_size", "deterministic", "max_skipped", "fp32_residual")}
+LAYOUT_KEYS |= {f"train.{key}" for key in ("compile", "cuda_graphs", "fused_kernels", "fused_windows")}
 LAYOUT_KEYS |= {f"data.{key}" for key in ("train", "val", "index", "classes", "exclude", "label_field")}
 LAYOUT_KEYS |= {f"data.{key}" for key in ("workers", "max_bad", "cache_dir", "cache_gb", "stage")}
 

@@ -19,6 +19,8 @@ from swinvit.processes import StopSignals
 from swinvit.recipe.loading import settings_of
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.engine import Engine
+from swinvit.train.fusing import choose_augmentation
+from swinvit.train.graphs import can_use_graphs
 from swinvit.train.inference import Runner
 from swinvit.train.layout import Layout, micro_steps_for, shares
 from swinvit.train.memory import choose_micro_batch
@@ -102,6 +104,8 @@ class Session:
         self.compute = Compute(corpus, objective)
         self.micro_batch_size = min(len(parts[0]), choose_micro_batch(objective, recipe, layout, ranks, len(parts[0])))
         layout = replace(layout, micro_steps=micro_steps_for(recipe, ranks.world, self.micro_batch_size))
+        layout = replace(layout, graphed=can_use_graphs(recipe, layout, self.share))
+        self.apply_augmentation = choose_augmentation(recipe, ranks)
         self.engine = Engine(objective, recipe, layout, ranks)
         if checkpoint:
             restore_state(self.engine, checkpoint)
@@ -229,6 +233,7 @@ class Session:
         self.place.watchdog.beat("saving")
         self._profile(PROFILED_STEPS)
         self.saver.wait()
+        self.engine.close()
         if self.log:
             self.log.board.close()
         self.ranks.gather(None)
