@@ -46,4 +46,4 @@ bench: setup
 # Installs nothing where swinvit's dependencies are there already, so it works with no network. PARTS picks some.
 gpu-check:
 	@$(PYTHON) -c 'import torch, deepspeed, timm' 2> /dev/null || $(MAKE) setup
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu_check.py $(PARTS)
+	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(PARTS)

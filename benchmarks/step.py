@@ -21,20 +21,42 @@ def our_step(recipe, images, labels, classes, precision="fp32"):
     engine = Engine(
         objective,
         recipe,
-        Layout(0, False, precision, images.is_cuda, compiled=images.is_cuda),
+        Layout(
+            0,
+            False,
+            precision,
+            images.is_cuda,
+            compiled=images.is_cuda,
+            graphed=images.is_cuda and recipe.train.cuda_graphs,
+        ),
         Ranks(device=images.device),
     )
     inputs = images, None, None, labels[:, None], torch.ones_like(labels)[:, None].float()
     return lambda: engine.update([(inputs, True)], 1e-4), objective.model.config
 
 
-def timm_step(recipe, config, images, labels, best=True, compiled=False, half=False):
+def timm_model(recipe, config, device, fused_attention=True):
+    """timm's model of the same architecture."""
     stored = timm_format.write(Card(config, Preprocessing.of(recipe.data)), {})[0]["config.json"]
-    timm.layers.set_fused_attn(True, experimental=best)  # Swin's is off unless asked for
+    timm.layers.set_fused_attn(fused_attention or "vit" in recipe.model.name, experimental=fused_attention)
     options = {"num_classes": config.num_classes, "drop_path_rate": config.drop_path, **stored["model_args"]}
-    model = timm.create_model(stored["architecture"], **options).to(images.device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=best or None)
+    model = timm.create_model(stored["architecture"], **options).to(device).train()
+    if device.type == "cuda":
+        model.to(memory_format=torch.channels_last)  # as its --channels-last does
+    if recipe.train.precision == "bf16" and not recipe.train.fp32_residual:
+        # timm has no setting for a bf16 residual stream, but a hook gives it one.
+        blocks = model.blocks if hasattr(model, "blocks") else model.layers
+        blocks.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    return model
+
+
+def timm_step(recipe, config, images, labels, best=True, compiled=False, half=False):
+    model = timm_model(recipe, config, images.device, best)
+    fused = best or images.is_cuda
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=fused or None, capturable=images.is_cuda)
     forward = torch.compile(model) if compiled else model
+    if images.is_cuda:
+        images = images.contiguous(memory_format=torch.channels_last)
 
     def step():
         with torch.autocast(images.device.type, torch.bfloat16, half):

@@ -1,0 +1,88 @@
+"""Running the cases, each in a process of its own, so that one that fails hides no other."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from gpu.turns import READY
+from swinvit.files import write_json
+
+OUT = Path("runs/gpu-check")
+RELEASE_SECONDS = 0.5  # for the driver to take back an ended process's memory
+SCRIPT = Path(__file__).parents[1] / "gpu_check.py"
+
+
+class Case:
+    """`function` is one of this folder's, such as `speed.timm`. It starts at once."""
+
+    def __init__(self, work, function, *arguments, ranks=1):
+        self.title = " ".join([function.split(".")[1], *(str(argument) for argument in arguments if argument != "")])
+        self.log = OUT / "logs" / f"{self.title.replace(' ', '-')}.log"
+        self.log.parent.mkdir(parents=True, exist_ok=True)
+        command = [sys.executable, SCRIPT, "--case", function, work, *map(str, arguments)]
+        if ranks > 1:
+            command = [sys.executable, SCRIPT, "--ranks", str(ranks), *command]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
+            )
+
+    def _line_with(self, start):
+        """Never reads to the end of the output, which the compiler's workers can hold open for a while."""
+        return next((line for line in self.process.stdout if line.startswith(start)), None)
+
+    def wait_until_ready(self):
+        self._line_with(READY)
+
+    def finish(self):
+        """Gives it its turn. Returns its figures, or None if it failed."""
+        with suppress(BrokenPipeError):
+            self.process.stdin.close()
+        line = self._line_with("{")
+        status = self.process.wait()
+        time.sleep(RELEASE_SECONDS)
+        return None if status or line is None else json.loads(line)
+
+
+class Results:
+    """Prints each case's figures, and keeps them all in a file."""
+
+    def __init__(self, machine):
+        self.machine, self.figures = machine, {}
+
+    def add(self, title, figures):
+        self.figures[title] = figures
+        write_json(OUT / "results.json", {"machine": self.machine, "cases": self.figures})
+        if figures:
+            _show(title, figures)
+        return figures
+
+    def collect(self, cases):
+        """For cases that may share the machine."""
+        found = []
+        for case in cases:
+            found.append(self.add(case.title, case.finish()))
+            if found[-1] is None:
+                print(f"FAILED {case.title}; see {case.log}\n{case.log.read_text()[-600:]}", flush=True)
+        return found
+
+    def take_turns(self, cases):
+        """For timed cases: once all have compiled, each runs alone."""
+        for case in cases:
+            case.wait_until_ready()
+        return self.collect(cases)
+
+    @property
+    def passed(self):
+        return None not in self.figures.values()
+
+
+def _show(title, figures):
+    numbers = [f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float)]
+    print(f"{title:44}", ", ".join(numbers), flush=True)
+    for name, value in figures.items():
+        if isinstance(value, dict) and name != "kernels":
+            _show(f"  {name}", value)
