@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -63,6 +63,25 @@ def held(notes):
     return mock.patch.object(Objective, "inputs", measuring)
 
 
+@contextmanager
+def left_behind(notes):
+    """The bytes of tensors that outlive the run."""
+    before = tensor_bytes()
+    yield
+    notes.append(tensor_bytes() - before)
+
+
+def misaligned(notes):
+    """The weights that do not begin on a 16-byte boundary."""
+    inputs = Objective.inputs
+
+    def looking(self, corpus, batch):
+        notes[:] = [name for name, weight in self.named_parameters() if weight.data_ptr() % 16]
+        return inputs(self, corpus, batch)
+
+    return mock.patch.object(Objective, "inputs", looking)
+
+
 def quick_compiler(notes):
     """Dynamo and AOTAutograd for real, without the half minute that Inductor takes."""
     torch._dynamo.reset()
@@ -75,6 +94,8 @@ PROBES = {
     "nan once": nan_at({3}),
     "nan from 6": nan_at(range(6, 99)),
     "held": held,
+    "left behind": left_behind,
+    "misaligned": misaligned,
 }
 
 for name, overrides, *probe in json.loads(Path(sys.argv[1]).read_text()):

@@ -55,6 +55,9 @@ for zero in range(4):
     RUNS[f"nan always zero{zero}"] = (2, "tiny_vit", [stage, "run.checkpoint_every=5"], "nan from 6")
     RUNS[f"muon zero{zero}"] = (2 + zero % 2, "tiny_vit_fast", [stage, *FAST])
     RUNS[f"held zero{zero}"] = (2, "tiny_vit", [stage, *WIDE], "held")
+    RUNS[f"left zero{zero}"] = (2, "tiny_vit", [stage, "train.steps=2"], "left behind")
+for zero in (1, 2):
+    RUNS[f"aligned zero{zero}"] = (2, "tiny_swin", [f"parallel.zero={zero}", "train.steps=2"], "misaligned")
 RUNS["muon blocks"] = (2, "tiny_vit_fast", ["parallel.zero=1", "optim.name=muon", *FAST])
 RUNS["muon swin"] = (2, "tiny_swin_fast", ["parallel.zero=2", *FAST])
 LAYOUT_KEYS = ("parallel.", "train.micro_batch_size", "data.workers", "train.precision", "train.compile")
@@ -214,3 +217,14 @@ def test_no_excluded_sample_reaches_the_model_and_every_other_does(runs, shapes)
     for epoch in range(2):
         seen = [key for step, keys in batches if step // 7 == epoch for key in keys]
         assert sorted(seen) == sorted(set(train_keys(shapes)) - set(excluded_keys(shapes)))
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_a_finished_run_leaves_no_tensors_behind(runs, zero):
+    weights = (last_checkpoint(runs.root / f"left zero{zero}") / "model.safetensors").stat().st_size
+    assert runs.notes(f"left zero{zero}", 0)[0] < weights / 10
+
+
+@pytest.mark.parametrize("zero", [1, 2])
+def test_zero_lays_every_weight_where_compiled_kernels_expect_it(runs, zero):
+    assert runs.notes(f"aligned zero{zero}", 0) == []

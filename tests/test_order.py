@@ -1,8 +1,10 @@
 """The order of samples, and the loader that follows it."""
 
 import os
+import time
 from contextlib import closing
 from itertools import islice
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -20,6 +22,7 @@ from swinvit.data.order import VERSION, Order, split_evenly
 from swinvit.data.pack import pack
 from swinvit.data.pack_plan import PackOptions
 from swinvit.data.randomness import key, uniform
+from swinvit.data.ring import PixelRing
 from swinvit.errors import UserError
 
 CPU = torch.device("cpu")
@@ -94,6 +97,20 @@ def test_workers_do_not_change_the_batches_and_each_epoch_has_a_new_order(shapes
         torch.testing.assert_close(other, runs[0], atol=0, rtol=0)
     order = open_corpus(recipe_for(shapes / "packed", *settings)).order
     assert len({tuple(sorted(order.batches(5 * epoch)[0])) for epoch in range(3)}) == 3
+
+
+def test_workers_that_run_ahead_never_overwrite_a_batch_that_is_still_to_be_copied(shapes):
+    settings = ["train.batch_size=6", "train.steps=12", "ramp.stages=[{until: 0.5, image_size: 8}]"]
+    corpus, copy_to = open_corpus(recipe_for(shapes / "packed", *settings)), PixelRing.copy_to
+    expected = [batch.pixels for batch in load_steps(corpus, range(6), range(12), 0, CPU)]
+
+    def slowly(*arguments):
+        time.sleep(0.05)
+        return copy_to(*arguments)
+
+    with mock.patch.object(PixelRing, "copy_to", slowly):
+        got = [batch.pixels for batch in load_steps(corpus, range(6), range(12), 3, CPU)]
+    torch.testing.assert_close(got, expected, atol=0, rtol=0)
 
 
 def test_many_short_epochs_leave_memory_and_open_files_flat(shapes):
