@@ -101,21 +101,21 @@ def zero(work, name):
 
 
 def resume(work, name):
-    """Muon under ZeRO with a stop and a resume, then a fine-tuning sweep, a probe and an evaluation of its result."""
+    """Muon under ZeRO repeats exactly across a resume. Then come a fine-tuning sweep, a probe and an evaluation."""
     common = [*_shallow(name), "train.steps=8", "run.log_every=1", "optim.name=muon", "parallel.zero=2"]
-    common += ["train.micro_batch_size=auto", "train.ema=0.9"]
+    common += ["train.micro_batch_size=auto", "train.ema=0.9", "train.deterministic=true"]
     expected = _train(recipe_for(name, work, f"unbroken-{name}", 32, *common))
     assert not run_recipe(recipe_for(name, work, f"resumed-{name}", 32, *common, "run.stop_at=4"))
     resumed = recipe_for(name, work, f"resumed-{name}", 32, *common)
     figures = {"resumed": _gap(_train(resumed), expected)}
-    assert figures["resumed"] < RUN_TOLERANCE, figures
 
     settings = ["train.steps=20", "train.batch_size=16", "train.compile=false", *["data.image_size=32"] * (not GPU)]
     out = work / f"transfer-{name}"
     job = Transfer(resumed.run.dir, [f"colours={work}/task"], out, Options(lr=[0.003, 0.01], set=settings, shots=[5]))
-    for entry in job.run(["fewshot", "finetune"])["results"]:
+    for entry in job.run(["finetune", "fewshot"])["results"]:
         figures[entry["protocol"]] = entry["mean"]
     (tuned,) = (path for path in out.glob("finetune/*/final-*") if path.is_dir())
     figures["evaluate"] = evaluate(str(tuned), f"{work}/task/test")["top1"]
     assert min(figures["fewshot"], figures["finetune"], figures["evaluate"]) > 0.9, figures
+    assert figures["resumed"] == 0, figures
     return figures

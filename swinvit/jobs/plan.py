@@ -20,7 +20,7 @@ from swinvit.train.meter import Compute
 from swinvit.train.objectives import Objective
 from swinvit.train.run_folder import RunFolder
 
-IMAGES_PER_CORE = 500  # a little under what benchmarks/loader.py measures on photos at their original size
+IMAGES_PER_CORE = 400  # what each worker decoded of photos at their original size, while they fed an H100
 CUDA_CONTEXT_BYTES = 1e9
 OVERLAP = 2 / 3  # the backward pass, behind which gradients travel
 SMALL_MICRO_BATCH = 32  # below this a GPU is taken to lose speed in proportion

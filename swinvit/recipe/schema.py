@@ -191,7 +191,7 @@ class Train(Section):
     fused_windows: bool = True
     """On a GPU, run Swin's attention as one Triton kernel, once it has passed its check there."""
     fused_kernels: bool = True
-    """On a GPU, use the Triton kernels for attention, the MLP and augmentation. `false` turns off all of them."""
+    """On a GPU, use the Triton kernels for attention, the MLP, layer norm and augmentation."""
     cuda_graphs: bool = True
     """On a GPU, replay compiled blocks as CUDA graphs, so that the host need not launch each kernel."""
     fp32_residual: bool = False
