@@ -13,8 +13,8 @@ switches  what CUDA graphs, the kernels and the bf16 residual stream each bring
 accuracy  one recipe in swinvit and in timm, on the packed folders TRAIN and VAL
 residual  the default path's loss curve, beside that with an fp32 residual stream and no kernels, on the same
 
-The timed parts are sized for a GPU of 80 GB. PHOTOS=<folder> uses its JPEGs in place of noise. Every figure also goes
-to runs/gpu-check/results.json. With no GPU the same code runs at toy sizes, and its figures mean nothing.
+The timed parts are sized for a GPU of 80 GB. PHOTOS=<folder> uses its JPEGs in place of noise. Figures and logs go
+to a new folder in runs/gpu-check. With no GPU the same code runs at toy sizes, and its figures mean nothing.
 """
 
 import importlib
@@ -33,9 +33,11 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from gpu.cases import Case, Results
+from gpu.correctness import RUN_TOLERANCE
 from gpu.setting import DEVICE, GPU, write_data
 
 from swinvit.processes import run_ranks, usable_cores
+from swinvit.train.fusing import TOLERANCE
 from swinvit.train.hardware import device_name, software
 
 USUAL = {"kernel", "zero", "resume", "memory", "steps", "loop", "loader"}
@@ -106,7 +108,11 @@ def switch_cases(work):
 def check(work, parts, results):
     if parts - ON_REAL_IMAGES - {"kernel", "switches"}:
         write_data(work)
-    results.collect(untimed_cases(work, parts))
+    if cases := untimed_cases(work, parts):
+        print(
+            f"A kernel's relative error may be {TOLERANCE['bf16']} in bf16, and that of a run's gradients {RUN_TOLERANCE}."
+        )
+        results.collect(cases)
     if parts & {"steps", "loop"}:
         steps(work, parts, results)
     if "loader" in parts:
@@ -135,16 +141,17 @@ def run_case(function, work, *arguments):
 
 
 def main(parts):
-    if not parts <= USUAL | ON_REAL_IMAGES | {"switches"}:
-        sys.exit(__doc__)
-    if parts & ON_REAL_IMAGES and not {"TRAIN", "VAL"} <= os.environ.keys():
-        sys.exit("The parts `accuracy` and `residual` need real images: set TRAIN and VAL to packed folders.")
+    if unknown := sorted(parts - USUAL - ON_REAL_IMAGES - {"switches"}):
+        sys.exit(f"{__doc__}\nThere is no part {unknown[0]}. Name some of those above, with spaces between them.")
+    for name in ("TRAIN", "VAL"):
+        if parts & ON_REAL_IMAGES and not (Path(os.environ.get(name, "")) / "pack.json").exists():
+            sys.exit(f"The parts `accuracy` and `residual` need real images. Set {name} to a folder that `pack` wrote.")
     print(device_name(DEVICE), f"torch {torch.__version__}", "" if GPU else "REHEARSAL: these figures mean nothing")
     results = Results({"device": device_name(DEVICE), "cores": usable_cores(), **software()})
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")  # many cases compile at once
     with tempfile.TemporaryDirectory() as scratch:
         check(Path(scratch), parts, results)
-    sys.exit(not results.passed)
+    sys.exit(not results.conclude())
 
 
 if __name__ == "__main__":

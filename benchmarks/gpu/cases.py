@@ -10,7 +10,7 @@ from pathlib import Path
 from gpu.turns import READY
 from swinvit.files import write_json
 
-OUT = Path("runs/gpu-check")
+OUT = Path("runs/gpu-check") / time.strftime("%Y-%m-%d-%H%M%S")
 RELEASE_SECONDS = 0.5  # for the driver to take back an ended process's memory
 SCRIPT = Path(__file__).parents[1] / "gpu_check.py"
 
@@ -57,7 +57,7 @@ class Results:
         self.figures[title] = figures
         write_json(OUT / "results.json", {"machine": self.machine, "cases": self.figures})
         if figures:
-            _show(title, figures)
+            _show(f"ok  {title}", figures)
         return figures
 
     def collect(self, cases):
@@ -66,7 +66,8 @@ class Results:
         for case in cases:
             found.append(self.add(case.title, case.finish()))
             if found[-1] is None:
-                print(f"FAILED {case.title}; see {case.log}\n{case.log.read_text()[-600:]}", flush=True)
+                last_line = case.log.read_text().strip().rpartition("\n")[2]
+                print(f"FAILED {case.title}: {last_line}\n    The rest is in {case.log}", flush=True)
         return found
 
     def take_turns(self, cases):
@@ -75,14 +76,16 @@ class Results:
             case.wait_until_ready()
         return self.collect(cases)
 
-    @property
-    def passed(self):
-        return None not in self.figures.values()
+    def conclude(self):
+        """Returns whether every case passed."""
+        failed = [title for title, figures in self.figures.items() if figures is None]
+        print(f"Failed: {', '.join(failed)}." if failed else "Every case passed.", f"Figures and logs are in {OUT}.")
+        return not failed
 
 
 def _show(title, figures):
     numbers = [f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float)]
-    print(f"{title:44}", ", ".join(numbers), flush=True)
+    print(f"{title:48}", ", ".join(numbers), flush=True)
     for name, value in figures.items():
         if isinstance(value, dict) and name != "kernels":
-            _show(f"  {name}", value)
+            _show(f"      {name}", value)

@@ -31,7 +31,7 @@ def kernel(work, precision):
     layout, errors = Layout(0, False, precision, GPU), {}
     for window, side in [(7, 56), (7, 30), (8, 32), (12, 48), (16, 40)] if GPU else [(4, 6)]:
         case = Case(WindowAttention(96, 3, window, True), (side, side, 96))
-        errors[f"window {window} on {side}"] = disagreement(case, window_attention, layout, DEVICE)
+        errors[f"window {window} in a map of {side}"] = disagreement(case, window_attention, layout, DEVICE)
     errors["197 tokens"] = disagreement(Case(Attention(128, 2), (197, 128)), window_attention, layout, DEVICE)
     if precision != "fp32" and torch.cuda.get_device_capability()[0] == HOPPER:
         for dim in (96, 384, 1024):
@@ -107,15 +107,15 @@ def resume(work, name):
     expected = _train(recipe_for(name, work, f"unbroken-{name}", 32, *common))
     assert not run_recipe(recipe_for(name, work, f"resumed-{name}", 32, *common, "run.stop_at=4"))
     resumed = recipe_for(name, work, f"resumed-{name}", 32, *common)
-    figures = {"resumed": _gap(_train(resumed), expected)}
+    figures = {"error after resuming": _gap(_train(resumed), expected)}
 
     settings = ["train.steps=20", "train.batch_size=16", "train.compile=false", *["data.image_size=32"] * (not GPU)]
-    out = work / f"transfer-{name}"
+    out, top1 = work / f"transfer-{name}", {}
     job = Transfer(resumed.run.dir, [f"colours={work}/task"], out, Options(lr=[0.003, 0.01], set=settings, shots=[5]))
     for entry in job.run(["finetune", "fewshot"])["results"]:
-        figures[entry["protocol"]] = entry["mean"]
+        top1[entry["protocol"]] = entry["mean"]
     (tuned,) = (path for path in out.glob("finetune/*/final-*") if path.is_dir())
-    figures["evaluate"] = evaluate(str(tuned), f"{work}/task/test")["top1"]
-    assert min(figures["fewshot"], figures["finetune"], figures["evaluate"]) > 0.9, figures
-    assert figures["resumed"] == 0, figures
-    return figures
+    top1["evaluate"] = evaluate(str(tuned), f"{work}/task/test")["top1"]
+    assert min(top1.values()) > 0.9, top1
+    assert figures["error after resuming"] == 0, (figures, top1)
+    return figures | {f"top-1 of {protocol}": value for protocol, value in top1.items()}

@@ -61,7 +61,7 @@ def _jpegs():
         return list(parallel_map(_noise_jpeg, range(min(256, SAMPLES)), "Making images"))
     paths = sorted(path for path in Path(os.environ["PHOTOS"]).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     if not paths:
-        raise SystemExit(f"PHOTOS={os.environ['PHOTOS']} holds no JPEG files.")
+        raise SystemExit(f"PHOTOS={os.environ['PHOTOS']} is not a folder that holds JPEG files.")
     return [path.read_bytes() for path in paths[:SAMPLES]]
 
 

@@ -34,6 +34,7 @@ def _announce(run: Session, resumed: bool) -> None:
         "engine": engine.kind,
         "ranks": run.ranks.world,
         "precision": layout.precision,
+        "residual": "bf16" if engine.objective.model.residual_dtype else "fp32",
         "offload": layout.offload,
         "compiled": layout.compiled,
         "cuda_graphs": layout.graphed,
