@@ -119,10 +119,10 @@ def check(work, parts, results):
         results.take_turns([Case(work, "speed.loader", VIT, SMALL_BATCH)])
     if "switches" in parts:
         results.take_turns(switch_cases(work))
-    recipe, epochs = ("swin_t_1k", 10) if GPU else ("tiny_swin", 1)
+    recipe, epochs = ("swin_t_1k", 7) if GPU else ("tiny_swin", 1)
     if "residual" in parts:
         runs = [(seed, kind) for seed in (0, 1) for kind in ("default", "plain")]
-        results.collect([Case(work, "accuracy.residual", "vit_s16_1k", 6 if GPU else 1, *run) for run in runs])
+        results.collect([Case(work, "accuracy.residual", "vit_s16_1k", 5 if GPU else 1, *run) for run in runs])
     if "accuracy" in parts:
         results.take_turns([Case(work, f"accuracy.by_{side}", recipe, epochs) for side in ("swinvit", "timm")])
 

@@ -33,7 +33,7 @@ class Encoder(nn.Module):
     feature_dim: int
     head_name = "head"
     branches = 0
-    residual_dtype: torch.dtype | None = None  # of what passes from block to block; that of the images if unset
+    residual_dtype: torch.dtype | None = None  # of what passes from block to block; that of the weights if unset
     skips_dropped = True  # turned off for compiled blocks, which want one batch size
 
     def tokens(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:

@@ -115,7 +115,7 @@ class Swin(Encoder):
         init_dense_layers(self, config.weight_init)
 
     def tokens(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
-        x = self.pos_drop(self.patch_embed(images, self.residual_dtype or images.dtype))
+        x = self.pos_drop(self.patch_embed(images, self.residual_dtype or self.norm.weight.dtype))
         paths = self.paths(images, draws)
         for stage, depth in zip(self.layers, self.config.depth):
             x, paths = stage(x, paths[:depth]), paths[depth:]

@@ -119,7 +119,7 @@ class ViT(Encoder):
         return resize_grid(table, height, width)
 
     def _encode(self, images: Tensor, draws: np.ndarray | None, patches: Tensor | None, first_only: bool) -> Tensor:
-        x = self.patch_embed(images, self.residual_dtype or images.dtype)
+        x = self.patch_embed(images, self.residual_dtype or self.norm.weight.dtype)
         x = (x + self.position_table(*x.shape[1:3]).to(x.dtype)).flatten(1, 2)
         if patches is not None:
             x = x.gather(1, patches[..., None].expand(-1, -1, x.shape[-1]))
