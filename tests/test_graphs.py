@@ -98,6 +98,7 @@ def test_weights_that_moved_are_refused_and_not_read_stale():
         ([], {"micro_steps": 3}, 16, "equal micro-batches"),
         ([], {"zero": 3}, 16, "ZeRO-3"),
         ([], {"compiled": False}, 16, "not compiled"),
+        (["parallel.activation_checkpointing=true"], {}, 16, "activation checkpointing"),
         (["model.dropout=0.1"], {}, 16, "dropout"),
     ],
 )

@@ -35,6 +35,8 @@ def can_use_graphs(recipe: Recipe, layout: Layout, share: range) -> bool:
         obstacle = "the blocks are not compiled"
     elif layout.zero == 3:
         obstacle = "ZeRO-3 moves the weights"
+    elif recipe.parallel.activation_checkpointing:
+        obstacle = "they would hold memory that activation checkpointing is meant to free"
     elif recipe.model.dropout or recipe.model.attention_dropout:
         obstacle = "dropout would not repeat after a resume"
     elif len({len(part) for part in split_evenly(share, layout.micro_steps, unit_of(recipe))}) > 1:
