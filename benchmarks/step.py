@@ -1,5 +1,7 @@
 """python benchmarks/step.py: a whole fp32 training step on the CPU, beside timm with fused attention and fused AdamW."""
 
+from dataclasses import replace
+
 import timm
 import torch
 from common import best_of, show_rates
@@ -10,6 +12,7 @@ from swinvit.models.card import Card
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
+from swinvit.train.graphs import can_use_graphs
 from swinvit.train.layout import Layout
 from swinvit.train.ranks import Ranks
 
@@ -18,19 +21,9 @@ CASES = {"tiny_vit": 128, "tiny_swin": 128, "vit_s16_1k": 8, "swin_t_1k": 8}
 
 def our_step(recipe, images, labels, classes, precision="fp32"):
     objective = build_objective(recipe, [str(label) for label in range(classes)])
-    engine = Engine(
-        objective,
-        recipe,
-        Layout(
-            0,
-            False,
-            precision,
-            images.is_cuda,
-            compiled=images.is_cuda,
-            graphed=images.is_cuda and recipe.train.cuda_graphs,
-        ),
-        Ranks(device=images.device),
-    )
+    layout = Layout(0, False, precision, images.is_cuda, compiled=images.is_cuda)
+    layout = replace(layout, graphed=can_use_graphs(recipe, layout, range(len(images))))
+    engine = Engine(objective, recipe, layout, Ranks(device=images.device))
     inputs = images, None, None, labels[:, None], torch.ones_like(labels)[:, None].float()
     return lambda: engine.update([(inputs, True)], 1e-4), objective.model.config
 
@@ -38,12 +31,12 @@ def our_step(recipe, images, labels, classes, precision="fp32"):
 def timm_model(recipe, config, device, fused_attention=True):
     """timm's model of the same architecture."""
     stored = timm_format.write(Card(config, Preprocessing.of(recipe.data)), {})[0]["config.json"]
-    timm.layers.set_fused_attn(fused_attention or "vit" in recipe.model.name, experimental=fused_attention)
+    timm.layers.set_fused_attn(True, experimental=fused_attention)  # Swin's is off unless asked for
     options = {"num_classes": config.num_classes, "drop_path_rate": config.drop_path, **stored["model_args"]}
     model = timm.create_model(stored["architecture"], **options).to(device).train()
     if device.type == "cuda":
         model.to(memory_format=torch.channels_last)  # as its --channels-last does
-    if recipe.train.precision == "bf16" and not recipe.train.fp32_residual:
+    if recipe.train.has_bf16_residual(recipe.train.precision):
         # timm has no setting for a bf16 residual stream, but a hook gives it one.
         blocks = model.blocks if hasattr(model, "blocks") else model.layers
         blocks.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())

@@ -58,23 +58,21 @@ class Results:
         write_json(OUT / "results.json", {"machine": self.machine, "cases": self.figures})
         if figures:
             _show(f"ok  {title}", figures)
-        return figures
 
     def collect(self, cases):
         """For cases that may share the machine."""
-        found = []
         for case in cases:
-            found.append(self.add(case.title, case.finish()))
-            if found[-1] is None:
+            figures = case.finish()
+            self.add(case.title, figures)
+            if figures is None:
                 last_line = case.log.read_text().strip().rpartition("\n")[2]
                 print(f"FAILED {case.title}: {last_line}\n    The rest is in {case.log}", flush=True)
-        return found
 
     def take_turns(self, cases):
         """For timed cases: once all have compiled, each runs alone."""
         for case in cases:
             case.wait_until_ready()
-        return self.collect(cases)
+        self.collect(cases)
 
     def conclude(self):
         """Returns whether every case passed."""

@@ -181,7 +181,7 @@ def draw_rounds(draws: np.ndarray, magnitude: float, policy: str, size: int) -> 
             names[chance >= 0.5] = ""
             level = np.clip(level + 0.05 * ndtri(spread), 0, 1)
         amounts = np.zeros(len(names))
-        for name in OPS[policy].tolist():
+        for name in set(names) - {""}:
             members = names == name
             amounts[members] = _amount(policy, name, level[members], sign[members])
         middle, half = np.transpose(centre), amounts[:, None]

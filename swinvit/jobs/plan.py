@@ -63,15 +63,16 @@ def step_seconds(parameters: int, computing: float, zero: int, micro_steps: int,
 def peak_bytes(
     objective: Objective, recipe: Recipe, zero: int, world: int, checkpointing: int | str, micro: int
 ) -> int:
-    half, weights = recipe.train.precision != "fp32", sum(weight.numel() for weight in objective.parameters())
-    train = recipe.train
+    train, weights = recipe.train, sum(weight.numel() for weight in objective.parameters())
+    precision = "bf16" if train.precision == "auto" else train.precision
+    half = precision != "fp32"
     each = activation_bytes(
         objective.model.config,
         recipe.data.image_size,
         half,
         checkpointing,
         fused_windows=train.fused_kernels and train.fused_windows,
-        half_residual=train.precision in ("auto", "bf16") and not train.fp32_residual,
+        half_residual=train.has_bf16_residual(precision),
     )
     # The backward pass keeps the weights that the forward pass used: a half-precision copy, or what ZeRO-3 gathered.
     used = 2 * weights if half else 4 * weights * (zero == 3)

@@ -80,6 +80,11 @@ class Block(Region):
         return residual(x, lambda x: self.ls2(self.mlp(self.norm2(x))), paths[1])
 
 
+def blocks_of(model: nn.Module) -> list[Block]:
+    """From the input to the output."""
+    return [part for part in model.modules() if isinstance(part, Block)]
+
+
 class PatchProjection(nn.Conv2d):
     """A convolution whose stride is its kernel, run as the matrix product that it is. Returns [B, H, W, dim]."""
 

@@ -203,6 +203,10 @@ class Train(Section):
     max_skipped: PositiveInt = 10
     """Stop after this many non-finite steps in a row."""
 
+    def has_bf16_residual(self, precision: str) -> bool:
+        """Given the precision that the run really has, which `auto` leaves open."""
+        return precision == "bf16" and not self.fp32_residual
+
 
 class Optim(Section):
     name: Literal["adamw", "sgd", "muon", "muon_all"] = "adamw"

@@ -122,7 +122,7 @@ class Engine:
         self.optimizer.grad_norm = lambda: self.backend.optimizer._global_grad_norm if layout.zero else self._norm
 
         fuse_layers(objective.model, recipe, layout, ranks)
-        if layout.precision == "bf16" and not recipe.train.fp32_residual:
+        if recipe.train.has_bf16_residual(layout.precision):
             objective.model.residual_dtype = torch.bfloat16
         checkpoint_blocks(objective, recipe.parallel.activation_checkpointing)
         if layout.compiled:

@@ -7,13 +7,12 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from swinvit.console import say
 from swinvit.data.augment import Apply, apply_plainly, draw_augmentation
-from swinvit.models.attention import Attention
 from swinvit.models.encoder import Encoder
-from swinvit.models.layers import Block, Mlp, Path
+from swinvit.models.layers import Block, Path, blocks_of
 from swinvit.models.swin import Swin
 from swinvit.models.vit import ViT
 from swinvit.recipe.schema import Recipe
@@ -32,7 +31,7 @@ Kernel = Callable[..., Any]
 class Case(NamedTuple):
     """A layer, and the shape of one image's input to it."""
 
-    layer: Attention | Mlp | Block
+    layer: Any  # an Attention, Mlp or Block
     shape: tuple[int, ...]
 
 
@@ -107,24 +106,20 @@ def _image_sizes(recipe: Recipe) -> list[int]:
     return sorted({recipe.data.image_size, *recipe.stage_sizes})
 
 
-def _blocks(model: nn.Module) -> list[Any]:
-    return [part for part in model.modules() if isinstance(part, Block)]
-
-
 def _window_attention(model: Swin, recipe: Recipe) -> Candidate:
     cases = []
     for size in _image_sizes(recipe):
         for number, stage in enumerate(model.layers):
             side = model.config.side(number, size)
             shape = (side, side, model.config.dim << number)
-            cases += [Case(block.attn, shape) for block in _blocks(stage)[:2]]  # one plain and one shifted
+            cases += [Case(block.attn, shape) for block in blocks_of(stage)[:2]]  # one plain and one shifted
     obstacle = "the kernel has no attention dropout" if model.config.attention_dropout else None
-    layers = [block.attn for block in _blocks(model)]
+    layers = [block.attn for block in blocks_of(model)]
     return Candidate("Window attention", "swinvit.kernels.fused_windows:window_attention", layers, cases, obstacle)
 
 
 def _vit_attention(model: ViT, recipe: Recipe) -> Candidate:
-    config, layers = model.config, [block.attn for block in _blocks(model)]
+    config, layers = model.config, [block.attn for block in blocks_of(model)]
     patches = {
         config.kept_patches(size, stage.patch_drop) for size, stage in zip(recipe.stage_sizes, recipe.ramp.stages)
     }
@@ -139,7 +134,7 @@ def _vit_attention(model: ViT, recipe: Recipe) -> Candidate:
 
 
 def _mlp(model: Encoder, recipe: Recipe) -> Candidate:
-    layers = [block.mlp for block in _blocks(model)]
+    layers = [block.mlp for block in blocks_of(model)]
     by_width = {layer.fc1.in_features: layer for layer in layers}
     obstacle = None
     if model.config.dropout:
@@ -153,7 +148,7 @@ def _mlp(model: Encoder, recipe: Recipe) -> Candidate:
 
 
 def _norms(model: ViT | Swin, recipe: Recipe) -> Candidate:
-    blocks = _blocks(model)
+    blocks = blocks_of(model)
     obstacle = None
     if model.config.dropout or getattr(model.config, "layer_scale", None):
         obstacle = "the kernel has no dropout and no LayerScale"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from swinvit.models.layers import Block
+from swinvit.models.layers import blocks_of
 from swinvit.recipe.schema import Optim
 
 INITIAL_LOSS_SCALE = 2.0**16
@@ -19,7 +19,7 @@ LOSS_SCALE_GROWTH_STEPS = 2000
 def parameter_groups(model: nn.Module, optim: Optim) -> list[dict[str, Any]]:
     """Only the weights of dense layers decay, and only they can go to Muon."""
     dense = {layer.weight for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
-    in_blocks = {weight for block in model.modules() if isinstance(block, Block) for weight in block.parameters()}
+    in_blocks = {weight for block in blocks_of(model) for weight in block.parameters()}
     matrices = {"muon": dense & in_blocks, "muon_all": dense}.get(optim.name, set())
     rule = "sgd" if optim.name == "sgd" else "adamw"
     groups: dict[tuple[str, bool], list[Tensor]] = {}

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from swinvit.models.encoder import Encoder
-from swinvit.models.layers import Block, PatchEmbedding, Region
+from swinvit.models.layers import PatchEmbedding, Region, blocks_of
 
 MAX_GRAPHS = 256  # Swin has eight kinds of block, times the image sizes and micro-batch sizes of a run
 _PRODUCTS = [
@@ -34,7 +34,7 @@ def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., A
 
 def checkpoint_blocks(model: nn.Module, every: int | str) -> None:
     """Replaces `forward` on the blocks themselves, so that parameters keep their names."""
-    for number, block in enumerate(part for part in model.modules() if isinstance(part, Block)):
+    for number, block in enumerate(blocks_of(model)):
         if every == "selective" or (every and number % int(every) == 0):
             block.forward = _recomputed(block.forward, every == "selective")  # type: ignore[method-assign]
 
