@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 USER_ERROR_STATUS = 2
+OUTAGE_STATUS = 69  # EX_UNAVAILABLE, on which the Slurm scripts requeue any command
 
 
 class UserError(Exception):
@@ -20,6 +21,10 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 class RunFailure(Exception):
     """Another rank, or its machine, failed. Running again may well succeed."""
+
+
+class Outage(RunFailure):
+    """Remote storage has not answered for as long as swinvit waits for it."""
 
 
 class Diverged(UserError):

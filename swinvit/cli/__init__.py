@@ -10,7 +10,7 @@ import typer
 
 from swinvit.cli import data, evaluation, training
 from swinvit.console import say
-from swinvit.errors import USER_ERROR_STATUS, RunFailure, Stopped, UserError
+from swinvit.errors import OUTAGE_STATUS, USER_ERROR_STATUS, Outage, RunFailure, Stopped, UserError
 
 app = typer.Typer(
     help="Pretrain ViT and Swin on webdataset shards, free of test-set leaks, and evaluate their transfer.",
@@ -33,6 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         status = int(request.code or 0)
     except Stopped:
         status = int(os.environ.get("SWINVIT_STOPPED_STATUS", 0))  # Slurm scripts and pipelines ask to be told
+    except Outage as error:
+        say(f"Error: {error}", every_rank=True)
+        status = OUTAGE_STATUS
     except (UserError, RunFailure) as error:
         say(f"Error: {error}", every_rank=True)
         status = USER_ERROR_STATUS if isinstance(error, UserError) else 1

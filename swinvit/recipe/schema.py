@@ -126,6 +126,8 @@ class Data(Section):
     """The cache's size cap."""
     stage: bool = False
     """Copy local shards through the cache too, for a slow shared disk."""
+    patience_minutes: Amount = 10.0
+    """How long to wait for remote shards during an outage. After that the run saves and exits, to be requeued."""
 
 
 class Augment(Section):

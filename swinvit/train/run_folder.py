@@ -22,7 +22,7 @@ LAYOUT_SECTIONS = ("parallel.", "run.", "transfer.")
 LAYOUT_KEYS = {f"train.{key}" for key in ("micro_batch_size", "deterministic", "max_skipped", "fp32_residual")}
 LAYOUT_KEYS |= {f"train.{key}" for key in ("compile", "cuda_graphs", "fused_kernels", "fused_windows")}
 LAYOUT_KEYS |= {f"data.{key}" for key in ("train", "val", "index", "classes", "exclude", "label_field")}
-LAYOUT_KEYS |= {f"data.{key}" for key in ("workers", "max_bad", "cache_dir", "cache_gb", "stage")}
+LAYOUT_KEYS |= {f"data.{key}" for key in ("workers", "max_bad", "cache_dir", "cache_gb", "stage", "patience_minutes")}
 
 
 def without_credentials(value: Any) -> Any:
