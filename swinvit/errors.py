@@ -1,6 +1,6 @@
 """The errors that are shown without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 USER_ERROR_STATUS = 2
@@ -17,6 +17,16 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     if close := get_close_matches(word, choices, n=1):
         return f"Did you mean {close[0]}?"
     return f"Choose from: {', '.join(choices[:40])}."
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and then each one that it wraps."""
+    seen = set()
+    cause: BaseException | None = error
+    while cause is not None and id(cause) not in seen:
+        seen.add(id(cause))
+        yield cause
+        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
 
 
 class RunFailure(Exception):

@@ -1,21 +1,27 @@
 """Files that appear whole or not at all, and the plain formats that stages exchange."""
 
 import csv
+import errno
+import fcntl
 import io
 import json
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import xxhash
 
+from swinvit.disks import writing
 from swinvit.errors import UserError
 
 MAX_LIST_BYTES = 4 << 30
+LOCK_POLL_SECONDS = 0.02
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # Lustre mounted without flock, NFS without its lock daemon
 
 
 def shipped(folder: str) -> Path:
@@ -34,11 +40,6 @@ def copy_shipped(target: Path) -> tuple[int, int]:
     return len(missing), len(sources) - len(missing)
 
 
-def cache_home() -> Path:
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("SWINVIT_CACHE") or base / "swinvit")
-
-
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
@@ -49,15 +50,46 @@ def remove(path: Path) -> None:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a hidden name to write a file or folder at, and renames it to `path` if all went well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    with writing(path, partial):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            if partial.is_dir():
+                remove(path)
+            os.replace(partial, path)
+        finally:
+            if os.path.lexists(partial):  # on a read-only disk, even deleting nothing is an error
+                remove(partial)
+
+
+@contextmanager
+def locked(path: Path, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Holds the lock on a file. The kernel frees that of a killed process. `while_waiting` may raise to give up.
+
+    Some shared disks have no locks. There nobody waits, so work on them must also be divided in a way that needs none.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        while not _flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            while_waiting()
+            time.sleep(LOCK_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            _flock(file, fcntl.LOCK_UN)  # closing would not free it while a forked child has the file open
+
+
+def _flock(file: TextIO, operation: int) -> bool:
+    """False if another holds the lock."""
     try:
-        yield partial
-        if partial.is_dir():
-            remove(path)
-        os.replace(partial, path)
-    finally:
-        remove(partial)
+        fcntl.flock(file, operation)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in NO_LOCKS:
+            raise
+    return True
 
 
 def remove_partials(folder: Path) -> None:
@@ -111,7 +143,7 @@ class NewerFormat(UserError):
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:
-    with path.open("a+b") as file:
+    with writing(path), path.open("a+b") as file:
         torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
         file.write((b"\n" if torn else b"") + json.dumps(record).encode() + b"\n")
 

@@ -9,16 +9,18 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import psutil
 
 from swinvit.console import track
-from swinvit.errors import UserError
+from swinvit.errors import RunFailure, UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,7 +28,8 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOPPED_STATUS = 75  # saved and left early; only callers that ask for it get this in place of 0
 FAILURE_GRACE_SECONDS = 12
 _PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
-_work: Callable[[Any], Any]
+_CANCEL_SIGNAL = signal.SIGUSR2
+_worker: "_Worker"
 
 
 def usable_cores() -> int:
@@ -46,29 +49,88 @@ def reuse_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+class _Cancelled(BaseException):
+    """Unwinds a worker's item, so that its partial files are removed."""
+
+
+class _Worker:
+    """What a process of `parallel_map` does. A failure elsewhere cancels it, since an item may take hours."""
+
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        self.work = work
+        self.busy = False
+        self.cancelled = False
+
+    def cancel(self, *_: object) -> None:
+        self.cancelled = True
+        if self.busy:
+            raise _Cancelled
+
+    def call(self, item: Any) -> Any:
+        try:
+            self.busy = True
+            if self.cancelled:
+                raise _Cancelled
+            return self.work(item)
+        finally:
+            self.busy = False
+
+
 def _start_worker(work: Callable[[Any], Any]) -> None:
-    global _work
-    _work = work
+    global _worker
+    _worker = _Worker(work)
     die_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(_CANCEL_SIGNAL, _worker.cancel)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
 
 
 def _call(item: Any) -> Any:
-    return _work(item)
+    return _worker.call(item)
 
 
-def _results(work: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (work,))
+def _death(workers: Iterable[BaseProcess], title: str) -> RunFailure:
+    """The pool ends the other workers with TERM and we with KILL, so any other end is the cause."""
+    ends = {worker.exitcode or 0 for worker in workers} - {0, -signal.SIGKILL, -signal.SIGTERM}
+    if not ends:
+        cause = (
+            "was killed, most likely for lack of memory. Give the job more memory (sbatch --mem) or fewer cores "
+            "(sbatch --cpus-per-task, or taskset), since each core runs one worker"
+        )
+    elif -signal.SIGBUS in ends:
+        cause = "died of a bus error. Check that its disks and /dev/shm have room, and that no input was replaced"
+    else:
+        end = ends.pop()
+        how = signal.strsignal(-end) if end < 0 else f"exit status {end}"
+        cause = f"crashed ({how}). If that happens again, look for a damaged image with `swinvit audit`"
+    return RunFailure(f"{title}: a worker process {cause}. Finished work is kept, and the same command continues.")
+
+
+def _results(work: Callable[[T], R], items: Sequence[T], count: int, title: str) -> Iterator[R]:
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (work,))
+    workers: set[BaseProcess] = set()
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(_call, item))
-            if len(pending) > 4 * workers:
+            workers = workers or set(multiprocessing.active_children()) - others  # the first item forks them all
+            if len(pending) > 4 * count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except BrokenProcessPool:
+        for worker in workers:
+            worker.kill()  # one that inherited a handler for TERM could wait for ever on the dead one's lock
+        pool.shutdown()
+        raise _death(workers, title) from None
+    except BaseException:
+        for worker in workers:
+            if worker.pid and worker.is_alive():
+                with suppress(ProcessLookupError):
+                    os.kill(worker.pid, _CANCEL_SIGNAL)
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -76,7 +138,7 @@ def _results(work: Callable[[T], R], items: Sequence[T], workers: int) -> Iterat
 def parallel_map(work: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
     """`map` on all cores, in order, with progress. Workers are forked, so `work` may be any closure."""
     workers = min(usable_cores(), len(items))
-    return track(_results(work, items, workers) if workers > 1 else map(work, items), title, len(items))
+    return track(_results(work, items, workers, title) if workers > 1 else map(work, items), title, len(items))
 
 
 @dataclass(frozen=True)

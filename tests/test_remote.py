@@ -1,20 +1,18 @@
 """Remote shards, against servers on loopback."""
 
-import http.server
 import json
 import os
 import shlex
-import threading
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from helpers import call, labelled, small, train, write_tar
+from shard_server import ShardServer
 from test_sources import contents, recipe_for
 
 import swinvit
-from swinvit.data import cache
+from swinvit.data import cache, download
 from swinvit.data.reader import Reader
 from swinvit.data.sources import open_dataset
 from swinvit.errors import UserError
@@ -23,7 +21,8 @@ from swinvit.files import digest
 
 @pytest.fixture
 def shards(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "RETRY_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(download, "FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(download, "DOUBT_SECONDS", 0.05)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for number in range(4):
@@ -33,22 +32,8 @@ def shards(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server(shards):
-    class Handler(http.server.SimpleHTTPRequestHandler):
-        def do_GET(self):
-            httpd.requests.append(self.path)
-            if httpd.failures:
-                httpd.failures -= 1
-                return self.send_error(503)
-            return super().do_GET()
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=shards)) as httpd:
-        httpd.requests, httpd.failures, httpd.host = [], 0, f"127.0.0.1:{httpd.server_port}"
-        threading.Thread(target=httpd.serve_forever, daemon=True).start()
-        yield httpd
-        httpd.shutdown()
+    with ShardServer(shards) as server:
+        yield server
 
 
 def batches(address, *more):
@@ -56,11 +41,12 @@ def batches(address, *more):
 
 
 def test_http_with_retries_and_one_download_a_shard(shards, server):
-    address, server.failures = f"http://{server.host}/s-{{0..3}}.tar", 2
+    address = f"{server.url}/s-{{0..3}}.tar"
+    server.next_statuses.extend([503, 503])
     call("index", address)
     server.requests.clear()
     torch.testing.assert_close(batches(address, "data.workers=2"), batches(shards), atol=0, rtol=0)
-    assert sorted(server.requests) == [f"/s-{number}.tar" for number in range(4)]
+    assert sorted(request.target for request in server.requests) == [f"/s-{number}.tar" for number in range(4)]
 
 
 def test_s3(shards, monkeypatch):

@@ -10,6 +10,7 @@ import typer
 
 from swinvit.cli import data, evaluation, training
 from swinvit.console import say
+from swinvit.disks import explain
 from swinvit.errors import OUTAGE_STATUS, USER_ERROR_STATUS, Outage, RunFailure, Stopped, UserError
 
 app = typer.Typer(
@@ -23,6 +24,21 @@ for module in (data, training, evaluation):
     app.add_typer(module.commands)
 
 
+def _report(error: Exception) -> int:
+    """Tells the user what went wrong, and returns the exit status."""
+    if not isinstance(error, UserError | RunFailure):
+        error = explain(error) or error
+    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
+        error = UserError(f"cannot use {error.filename}: {error.strerror}. Check the path.")
+    if not isinstance(error, UserError | RunFailure):
+        traceback.print_exception(error)
+        return 1
+    say(f"Error: {error}", every_rank=True)
+    if isinstance(error, Outage):
+        return OUTAGE_STATUS
+    return USER_ERROR_STATUS if isinstance(error, UserError) else 1
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     sys.argv[1:] = sys.argv[1:] if arguments is None else arguments
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, at every step
@@ -33,18 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         status = int(request.code or 0)
     except Stopped:
         status = int(os.environ.get("SWINVIT_STOPPED_STATUS", 0))  # Slurm scripts and pipelines ask to be told
-    except Outage as error:
-        say(f"Error: {error}", every_rank=True)
-        status = OUTAGE_STATUS
-    except (UserError, RunFailure) as error:
-        say(f"Error: {error}", every_rank=True)
-        status = USER_ERROR_STATUS if isinstance(error, UserError) else 1
-    except (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
-        say(f"Error: cannot use {error.filename}: {error.strerror}. Check the path.", every_rank=True)
-        status = USER_ERROR_STATUS
-    except Exception:
-        traceback.print_exc()
-        status = 1
+    except Exception as error:
+        status = _report(error)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         sys.stdout.flush()
         os._exit(status)  # an orderly exit can wait for ever on a rank that has gone

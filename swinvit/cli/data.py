@@ -10,6 +10,16 @@ from swinvit.errors import UserError, nearest
 
 commands = typer.Typer()
 ClassList = Annotated[Path | None, typer.Option(help="Names for numbered labels, one a line, in order.")]
+Patience = Annotated[
+    float | None,
+    typer.Option(min=0, help="How long to wait for remote shards during an outage; 10 if not given."),
+]
+
+
+def _or_default(patience_minutes: float | None) -> float:
+    from swinvit.data.download import PATIENCE_MINUTES
+
+    return PATIENCE_MINUTES if patience_minutes is None else patience_minutes
 
 
 @commands.command()
@@ -27,6 +37,7 @@ def pack(
     merge_duplicates: Annotated[
         bool, typer.Option("--merge-duplicates", help="Identical files become one sample.")
     ] = False,
+    patience_minutes: Patience = None,
     stage: Annotated[str | None, typer.Option(help="With --part: scan, merge, hash or write.")] = None,
     part: Part = None,
 ) -> None:
@@ -40,7 +51,8 @@ def pack(
     options = packing.PackOptions(
         short_side, holdout, seed, shard_mb, label_field, lists[0], lists[1], min_class_size, merge_duplicates
     )
-    packing.pack(source, out, options, stage, ArrayTask.parse(part) if part else None)
+    task = ArrayTask.parse(part) if part else None
+    packing.pack(source, out, options, stage, task, _or_default(patience_minutes))
 
 
 @commands.command()
@@ -51,6 +63,7 @@ def index(
     ] = None,
     label_field: LabelField = None,
     classes: ClassList = None,
+    patience_minutes: Patience = None,
     part: Part = None,
     as_json: Json = False,
 ) -> None:
@@ -58,7 +71,8 @@ def index(
     from swinvit.data.sources import index_source
     from swinvit.processes import ArrayTask
 
-    if facts := index_source(shards, out, label_field, classes, ArrayTask.parse(part) if part else None):
+    task = ArrayTask.parse(part) if part else None
+    if facts := index_source(shards, out, label_field, classes, task, _or_default(patience_minutes)):
         show(facts, as_json)
 
 

@@ -36,8 +36,8 @@ def redact(address: str) -> str:
     """An address fit for logs and run folders. A command can hide a secret anywhere, so only its shard is shown."""
     if "pipe:" in address:
         return f"pipe:{REDACTED} {shard_name(address[address.index('pipe:') :])}"
-    address = re.sub(r"(?<=://)[^/\s]*@", f"{REDACTED}@", address)
-    return re.sub(r"(://[^?\s]*\?)\S*", rf"\1{REDACTED}", address)
+    address = re.sub(r"(?<=://)[^/]*@", f"{REDACTED}@", address)
+    return re.sub(r"(://[^?]*\?).*", rf"\1{REDACTED}", address, flags=re.DOTALL)  # a URL may hold spaces
 
 
 def describe(address: Address) -> str:

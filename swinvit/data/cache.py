@@ -1,76 +1,44 @@
-"""Fetching remote shards, and the node-local cache that holds them."""
+"""The node-local cache that holds remote and staged shards."""
 
-import fcntl
+import json
 import os
-import shutil
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
-from swinvit.data.addresses import is_pipe, is_remote, redact
+from swinvit.data.addresses import is_remote
 from swinvit.data.dataset import Shard
-from swinvit.errors import UserError
-from swinvit.files import digest
+from swinvit.data.download import PATIENCE_MINUTES, download, leave_if_exiting
+from swinvit.disks import explain, writing
+from swinvit.errors import Outage, UserError
+from swinvit.files import digest, locked, write_json
 from swinvit.recipe.schema import Data
 
-RETRY_SECONDS = (0.2, 1.0, 5.0)
+ELSEWHERE = "move the shard cache with data.cache_dir or TMPDIR, and keep data.cache_gb within the room there"
 
 
-def _copy(address: str, path: Path) -> None:
-    if is_pipe(address):
-        with path.open("wb") as file:
-            # Its messages are dropped because they may repeat its credentials.
-            command = address.removeprefix("pipe:")
-            status = subprocess.run(command, shell=True, stdout=file, stderr=subprocess.DEVNULL).returncode
-        if status:
-            raise OSError(f"the command ended with status {status}")
-    elif not is_remote(address):
-        shutil.copyfile(address, path)
-    else:
-        import fsspec
+class _LastFailure:
+    """Tells those who queued for a shard that fetching it failed, so that they do not each wait as long again."""
 
-        # Not fsspec.open(): it reads `::` and `*` in an address as chains and globs.
-        scheme = urlsplit(address).scheme
-        options = {"client_kwargs": {"trust_env": True}} if scheme.startswith("http") else {}
-        fsspec.filesystem(scheme, **options).get_file(address, str(path))
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.before_queueing = self._read()
 
+    def _read(self) -> str | None:
+        return self.path.read_text() if os.path.exists(self.path) else None
 
-def _reason(error: Exception, address: str) -> str:
-    parts = urlsplit(address)
-    reason = f"{type(error).__name__}: {error}"
-    for secret in (parts.query, parts.password, parts.username) if not is_pipe(address) else ():
-        if secret and (secret in reason or unquote(secret) in reason):
-            return f"{type(error).__name__} {getattr(error, 'status', '')}".strip()
-    return redact(reason)
+    def record(self, error: Outage | UserError) -> None:
+        write_json(self.path, {"id": uuid.uuid4().hex, "outage": isinstance(error, Outage), "message": str(error)})
 
-
-def download(address: str, path: Path, size: int | None = None) -> None:
-    for pause in (*RETRY_SECONDS, None):
-        try:
-            _copy(address, path)
-            if size in (None, path.stat().st_size):
-                return
-            reason = f"the index expects {size} bytes, so it was cut or has changed"
-        except ImportError as error:
-            raise UserError(f"Cannot fetch {redact(address)}: {error}.") from None
-        except Exception as error:  # each storage library has its own
-            reason = _reason(error, address)
-        if pause:
-            time.sleep(pause)
-    offset = path.stat().st_size if path.exists() else 0
-    raise UserError(f"Cannot fetch {redact(address)}; it stopped at offset {offset} ({reason}). Check the address.")
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    with path.open("a") as file:  # flock is sound here: the folder is local to the node
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    def raise_if_new(self) -> None:
+        text = self._read()
+        if text and text != self.before_queueing:
+            failure = json.loads(text)
+            kind = Outage if failure["outage"] else UserError
+            raise kind(failure["message"])
 
 
 @dataclass(frozen=True)
@@ -80,17 +48,18 @@ class ShardCache:
     folder: Path
     max_bytes: int
     stage: bool = False
+    patience_minutes: float = PATIENCE_MINUTES
 
     @classmethod
     def of(cls, data: Data) -> "ShardCache":
         folder = Path(data.cache_dir or f"{tempfile.gettempdir()}/swinvit-shards-{os.getuid()}").expanduser()
-        return cls(folder, int(data.cache_gb * 1e9), data.stage)
+        return cls(folder, int(data.cache_gb * 1e9), data.stage, data.patience_minutes)
 
     def serves(self, shard: Shard) -> bool:
         return self.stage or is_remote(shard.address)
 
     def _reserve(self, partial: Path, size: int) -> None:
-        with _locked(self.folder / "lock"):
+        with locked(self.folder / "lock"):
             held = []
             for path in self.folder.glob("*.shard*"):
                 with suppress(FileNotFoundError):
@@ -108,20 +77,40 @@ class ShardCache:
         """A descriptor, which stays good even if the shard is evicted."""
         if shard.size > self.max_bytes:
             raise UserError(f"{shard.name} is larger than the cache. Raise data.cache_gb above {shard.size / 1e9:.3g}.")
-        version = None if shard.span else shard.digest  # tars within an outer one share its copy
-        name = f"{digest(shard.address, version, shard.mtime_ns)}-{shard.size}"
-        path, partial = self.folder / f"{name}.shard", self.folder / f"{name}.shardpart"
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _locked(self.folder / f"{name}.lock"):
-            try:
-                descriptor = os.open(path, os.O_RDONLY)
-            except FileNotFoundError:
-                self._reserve(partial, shard.size)
-                try:
-                    download(shard.address, partial, shard.size)
-                    descriptor = os.open(partial, os.O_RDONLY)
-                    partial.replace(path)
-                finally:
-                    partial.unlink(missing_ok=True)
+        try:
+            with writing(self.folder):
+                descriptor = self._open(shard)
+        except OSError as error:
+            if explanation := explain(error, ELSEWHERE):
+                raise explanation from None
+            raise
         os.utime(descriptor)
+        return descriptor
+
+    def _open(self, shard: Shard) -> int:
+        version = None if shard.span else shard.digest  # tars within an outer one share its copy
+        path = self.folder / f"{digest(shard.address, version, shard.mtime_ns)}-{shard.size}.shard"
+        with suppress(FileNotFoundError):
+            return os.open(path, os.O_RDONLY)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        failure = _LastFailure(path.with_suffix(".failure"))
+        with locked(path.with_suffix(".lock"), while_waiting=leave_if_exiting):
+            with suppress(FileNotFoundError):
+                return os.open(path, os.O_RDONLY)
+            failure.raise_if_new()
+            try:
+                return self._fetch(shard, path)
+            except (Outage, UserError) as error:
+                failure.record(error)
+                raise
+
+    def _fetch(self, shard: Shard, path: Path) -> int:
+        partial = path.with_suffix(".shardpart")
+        self._reserve(partial, shard.size)
+        try:
+            download(shard.address, partial, shard.size, self.patience_minutes)
+            descriptor = os.open(partial, os.O_RDONLY)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
         return descriptor

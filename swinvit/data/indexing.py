@@ -9,16 +9,18 @@ from pathlib import Path
 
 from swinvit.console import say
 from swinvit.data.addresses import is_remote, redact, shard_name
-from swinvit.data.cache import download
 from swinvit.data.classes import CLASS_FILES, read_classes
 from swinvit.data.dataset import Dataset, Shard
+from swinvit.data.download import PATIENCE_MINUTES, download
 from swinvit.data.index import MANIFEST, merge_parts, part_head, write_part
 from swinvit.data.scan import Scan, inner_tars, scan_shard
+from swinvit.disks import cache_home, require_room, writing
 from swinvit.errors import UserError
-from swinvit.files import cache_home, digest, read_json, remove
+from swinvit.files import digest, read_json, remove
 from swinvit.processes import ArrayTask, parallel_map
 
 MAX_OUTER_TARS = 16
+INDEX_OVERHEAD_BYTES = 1 << 16  # the columns' headers, and each file's last, partly used block
 
 
 def places(addresses: Sequence[str], label_field: str | None) -> list[Path]:
@@ -39,11 +41,15 @@ def default_place(addresses: Sequence[str], label_field: str | None) -> Path:
     return beside[0] if writable else cached
 
 
-def list_shards(addresses: Sequence[str]) -> list[Shard]:
-    shards = [Shard(address, shard_name(address)) for address in addresses]
-    if len(shards) > MAX_OUTER_TARS:
-        return shards
-    return [s for shard in shards for s in (not is_remote(shard.address) and inner_tars(shard)) or [shard]]
+def list_shards(addresses: Sequence[str], only: Sequence[str] | None = None) -> list[Shard]:
+    """The shards of a data set, where an outer tar stands for the tars in it. `only` picks some of its addresses."""
+    may_be_outer = len(addresses) <= MAX_OUTER_TARS
+    shards = []
+    for address in addresses if only is None else only:
+        shard = Shard(address, shard_name(address))
+        inner = inner_tars(shard) if may_be_outer and not is_remote(address) else []
+        shards += inner or [shard]
+    return shards
 
 
 def classes_beside(address: str) -> list[str] | None:
@@ -61,12 +67,43 @@ def _stamped(shard: Shard, path: str) -> Shard:
     return replace(shard, size=status.st_size, mtime_ns=status.st_mtime_ns if path == shard.address else 0)
 
 
-def scan(shard: Shard, label_field: str | None) -> tuple[Shard, Scan]:
+def scan(shard: Shard, label_field: str | None, patience_minutes: float = PATIENCE_MINUTES) -> tuple[Shard, Scan]:
     if not is_remote(shard.address):
         return _stamped(shard, shard.address), scan_shard(shard, shard.address, label_field)
     with tempfile.NamedTemporaryFile(prefix="swinvit-") as copy:
-        download(shard.address, Path(copy.name))
+        with writing(Path(copy.name)):
+            download(shard.address, Path(copy.name), patience_minutes=patience_minutes)
         return _stamped(shard, copy.name), scan_shard(shard, copy.name, label_field)
+
+
+def _parts_folder(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.parts")
+
+
+def scan_to_parts(
+    shards: Sequence[Shard], folder: Path, label_field: str | None, patience_minutes: float = PATIENCE_MINUTES
+) -> list[Path]:
+    """Each shard's part of the index that is to be at `folder`. Parts that earlier calls wrote are kept."""
+    parts = [_parts_folder(folder) / digest(shard.address, shard.span, label_field) for shard in shards]
+
+    def scan_unless_done(number: int) -> None:
+        shard, part = shards[number], parts[number]
+        if part.exists():
+            then = replace(shard, **part_head(part)["shard"])
+            if is_remote(shard.address) or _stamped(then, shard.address) == then:
+                return
+        write_part(part, *scan(shard, label_field, patience_minutes))
+
+    list(parallel_map(scan_unless_done, range(len(shards)), "Indexing shards"))
+    return parts
+
+
+def merge_index(
+    shards: Sequence[Shard], parts: Sequence[Path], folder: Path, classes: list[str] | None, label_field: str | None
+) -> None:
+    """The merge writes through memory maps, where a full disk is no error but a fatal SIGBUS. So it checks first."""
+    require_room(folder, sum(part.stat().st_size for part in parts) + INDEX_OVERHEAD_BYTES)
+    merge_parts(shards, parts, folder, classes, label_field)
 
 
 def build_index(
@@ -75,27 +112,17 @@ def build_index(
     label_field: str | None = None,
     classes: list[str] | None = None,
     task: ArrayTask | None = None,
+    patience_minutes: float = PATIENCE_MINUTES,
 ) -> None:
     """Scans what an earlier, killed call left unscanned, and merges. An array's `task` only scans its share."""
     folder = folder.absolute()
     if folder.exists() and not (folder / MANIFEST).exists() and any(folder.iterdir()):
         raise UserError(f"{folder} holds something other than an index. Choose a new folder for it.")
-    shards, work = list_shards(addresses), folder.with_name(f".{folder.name}.parts")
-    parts = [work / digest(shard.address, shard.span, label_field) for shard in shards]
-
-    def scan_unless_done(number: int) -> None:
-        shard, part = shards[number], parts[number]
-        if part.exists():
-            then = replace(shard, **part_head(part)["shard"])
-            if is_remote(shard.address) or _stamped(then, shard.address) == then:
-                return
-        write_part(part, *scan(shard, label_field))
-
-    for _ in parallel_map(scan_unless_done, (task or ArrayTask()).share(range(len(shards))), "Indexing shards"):
-        pass
+    shards = (task or ArrayTask()).share(list_shards(addresses))
+    parts = scan_to_parts(shards, folder, label_field, patience_minutes)
     if task is None:
-        merge_parts(shards, parts, folder, classes or classes_beside(addresses[0]), label_field)
-        remove(work)
+        merge_index(shards, parts, folder, classes or classes_beside(addresses[0]), label_field)
+        remove(_parts_folder(folder))
 
 
 def check_unchanged(dataset: Dataset, folder: Path) -> None:

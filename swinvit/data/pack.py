@@ -1,8 +1,7 @@
 """Writing any data set as globally shuffled, indexed shards."""
 
-import gzip
-import shutil
-import zlib
+import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib import import_module
 from pathlib import Path
@@ -10,62 +9,58 @@ from pathlib import Path
 import numpy as np
 
 from swinvit.console import say
-from swinvit.data.addresses import is_remote, redact, shard_name
-from swinvit.data.cache import download
+from swinvit.data.addresses import is_remote, shard_name
 from swinvit.data.classes import check_range, read_classes
 from swinvit.data.corpus import HOLDOUT
 from swinvit.data.dataset import Dataset, Shard
-from swinvit.data.index import MANIFEST, merge_parts, write_part
-from swinvit.data.indexing import build_index, classes_beside
+from swinvit.data.download import PATIENCE_MINUTES
+from swinvit.data.index import MANIFEST, write_part
+from swinvit.data.indexing import build_index, classes_beside, list_shards, merge_index, scan_to_parts
 from swinvit.data.pack_plan import PackOptions, hash_images, make_plan
 from swinvit.data.reader import Reader
+from swinvit.data.seekable import make_copy, needs_copy
 from swinvit.data.shard_writer import write_shard
 from swinvit.data.sources import PACKED_INDEX, PACKING, Source, existing_index, find_source, open_source
+from swinvit.disks import writing
 from swinvit.errors import UserError
-from swinvit.files import atomic, digest, read_json, remove, remove_partials, write_json, write_text
+from swinvit.files import digest, locked, read_json, remove, remove_partials, write_json, write_text
 from swinvit.processes import ArrayTask, parallel_map
 
 RECEIPT = "pack.json"
 STAGES = ("scan", "merge", "hash", "write")
 
 
-def _is_gzipped(path: str | Path) -> bool:
-    with open(path, "rb") as file:
-        return file.read(2) == b"\x1f\x8b"
+def _make_copies(copies: Sequence[tuple[str, str]], patience_minutes: float) -> None:
+    def copy(pair: tuple[str, str]) -> None:
+        address, path = pair
+        make_copy(address, Path(path), patience_minutes)
+
+    list(parallel_map(copy, copies, "Fetching and decompressing"))
 
 
-def _make_seekable(address: str, copy: Path) -> None:
-    """A global shuffle reads in random order, which neither gzip nor a download allows."""
-    if copy.exists():
-        return
-    with atomic(copy) as partial:
-        source = copy.with_name("fetched") if is_remote(address) else Path(address)
-        if is_remote(address):
-            download(address, source)
-        try:
-            with (gzip.open if _is_gzipped(source) else open)(source, "rb") as stream, partial.open("wb") as file:
-                shutil.copyfileobj(stream, file, 1 << 22)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise UserError(f"{redact(address)}, offset {partial.stat().st_size}: {error}. Fetch it again.") from None
-    copy.with_name("fetched").unlink(missing_ok=True)
-
-
-def _open(source: Source, work: Path, task: ArrayTask | None) -> Dataset | None:
+def _open(source: Source, work: Path, task: ArrayTask | None, patience_minutes: float) -> Dataset | None:
     """The source with an index, or None for an array's task, which only does its share of the scanning."""
     if not source.shards or (existing_index(source) and not is_remote(source.shards[0])):
         return None if task else open_source(source)
-    local = [
-        str(work / "sources" / str(number) / shard_name(address))
-        if is_remote(address) or _is_gzipped(address)
-        else address
+    index = work / "source"
+    copies = {
+        address: str(work / "sources" / str(number) / shard_name(address))
         for number, address in enumerate(source.shards)
-    ]
-    if not (work / "source" / MANIFEST).exists():
-        mine = (task or ArrayTask()).share(list(zip(source.shards, local)))
-        if copies := [(address, Path(copy)) for address, copy in mine if address != copy]:
-            list(parallel_map(lambda pair: _make_seekable(*pair), copies, "Fetching and decompressing"))
-        build_index(local, work / "source", source.label_field, classes_beside(source.shards[0]), task)
-    return None if task else open_source(Source(source.name, shards=local), work / "source")
+        if needs_copy(address)
+    }
+    local = [copies.get(address, address) for address in source.shards]
+    if not (index / MANIFEST).exists():
+        own_copies = (task or ArrayTask()).share(list(copies.items()))
+        _make_copies(own_copies, patience_minutes)
+        if task:
+            # No task waits for another, which may not even have started. So whoever makes a copy scans all of it,
+            # on all of its cores, and only the tars that are read in place are shared out.
+            copied = list_shards(local, only=[path for _, path in own_copies])
+            in_place = list_shards(local, only=[address for address in source.shards if address not in copies])
+            scan_to_parts([*copied, *task.share(in_place)], index, source.label_field)
+        else:
+            build_index(local, index, source.label_field, classes_beside(source.shards[0]))
+    return None if task else open_source(Source(source.name, shards=local), index)
 
 
 @dataclass(frozen=True)
@@ -88,21 +83,22 @@ def _finish(folder: Path, split: str, outputs: list[_Output], classes: list[str]
     described = {"name": split, "filenames": names, "shard_lengths": lengths, "num_samples": sum(lengths)}
     write_json(folder / "_info.json", {"name": folder.name, "splits": {split: described}})  # timm reads this
     shards = [Shard(str(output.shard), output.shard.name) for output in outputs]
-    merge_parts(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, None)
+    merge_index(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, None)
 
 
 def _claim(out: Path, request: dict[str, object]) -> None:
     """Marks `out` as this request's, unless it holds anything else."""
-    if (out / RECEIPT).exists():
-        if (found := read_json(out / RECEIPT, 1)["request"]) != request:
-            changed = ", ".join(name for name in request if found.get(name) != request[name])
-            raise UserError(f"{out} was packed with another {changed}. Choose a new folder, or delete it.")
-    elif out.exists() and (
-        out.is_file() or any(not entry.name.startswith(".") for entry in out.iterdir() if entry.name != RECEIPT)
-    ):
-        raise UserError(f"{out} is not empty. Choose a new folder.")
-    else:
-        write_json(out / RECEIPT, {"version": 1, "request": request})
+    receipt = out / RECEIPT
+    if not receipt.exists():
+        occupied = out.is_file() or (out.exists() and any(not name.startswith(".") for name in os.listdir(out)))
+        if occupied and not receipt.exists():  # another task of the array may have just written it
+            raise UserError(f"{out} is not empty. Choose a new folder.")
+        with writing(receipt), locked(out / PACKING / "claim.lock"):
+            if not receipt.exists():
+                write_json(receipt, {"version": 1, "request": request})
+    if (found := read_json(receipt, 1)["request"]) != request:
+        changed = ", ".join(name for name in request if found.get(name) != request[name])
+        raise UserError(f"{out} was packed with another {changed}. Choose a new folder, or delete it.")
 
 
 def _contents(source: Source, opened: Dataset | None = None) -> str:
@@ -113,7 +109,12 @@ def _contents(source: Source, opened: Dataset | None = None) -> str:
 
 
 def pack(
-    address: str, out: Path, options: PackOptions, stage: str | None = None, task: ArrayTask | None = None
+    address: str,
+    out: Path,
+    options: PackOptions,
+    stage: str | None = None,
+    task: ArrayTask | None = None,
+    patience_minutes: float = PATIENCE_MINUTES,
 ) -> None:
     """Does whatever is still to do. With a `stage`, does only the `task`'s share of that one."""
     out, source = out.absolute(), find_source(address, label_field=options.label_field)
@@ -128,7 +129,7 @@ def pack(
         remove(work)
         return say(f"{out} is already packed.")
     work.mkdir(exist_ok=True)
-    dataset = _open(source, work, task if stage == "scan" else None)
+    dataset = _open(source, work, task if stage == "scan" else None, patience_minutes)
     if dataset is None or stage == "merge":
         return None
     classes = dataset.classes

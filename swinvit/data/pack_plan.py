@@ -48,7 +48,7 @@ def hash_images(dataset: Dataset, work: Path, task: ArrayTask | None) -> np.ndar
                 xxhash.xxh3_64_intdigest(data) for part in blocks(len(rows), 256) for data in reader.read(rows[part])
             ]
             with atomic(path) as partial:
-                np.array(found, np.uint64).tofile(partial)
+                partial.write_bytes(np.array(found, np.uint64).tobytes())  # `tofile` can overlook a full disk
         return np.fromfile(path, np.uint64)
 
     found = list(parallel_map(hash_chunk, (task or ArrayTask()).share(chunks), "Looking for identical images"))

@@ -10,6 +10,7 @@ from swinvit.data import folders
 from swinvit.data.addresses import describe, expand, is_remote, shard_name, shards_in
 from swinvit.data.classes import read_classes
 from swinvit.data.dataset import Dataset
+from swinvit.data.download import PATIENCE_MINUTES
 from swinvit.data.index import MANIFEST, read_index
 from swinvit.data.indexing import build_index, check_unchanged, default_place, places
 from swinvit.errors import UserError, nearest
@@ -95,7 +96,9 @@ def existing_index(source: Source) -> Path | None:
     return source.index or next((place for place in candidates if (place / MANIFEST).exists()), None)
 
 
-def open_source(source: Source, index: Path | None = None, check: bool = True) -> Dataset:
+def open_source(
+    source: Source, index: Path | None = None, check: bool = True, patience_minutes: float = PATIENCE_MINUTES
+) -> Dataset:
     if source.files:
         return folders.from_list(source.files) if source.files.is_file() else folders.from_folder(source.files)
     index = index or existing_index(source)
@@ -106,7 +109,7 @@ def open_source(source: Source, index: Path | None = None, check: bool = True) -
             raise UserError(f"{source.name} has no index yet. Run: swinvit index '{source.name}'")
         index = places(source.shards, source.label_field)[-1]
         say(f"Indexing {source.name} into {index}")
-        build_index(source.shards, index, source.label_field)
+        build_index(source.shards, index, source.label_field, patience_minutes=patience_minutes)
     dataset = read_index(index, source.name, source.shards, check)
     if source.shards and [shard_name(s.address) for s in dataset.shards if not s.span] != [
         s.name for s in dataset.shards if not s.span
@@ -118,13 +121,25 @@ def open_source(source: Source, index: Path | None = None, check: bool = True) -
 
 
 def open_dataset(
-    address: Address, split: str = "train", label_field: str | None = None, index: str | None = None, check: bool = True
+    address: Address,
+    split: str = "train",
+    label_field: str | None = None,
+    index: str | None = None,
+    check: bool = True,
+    patience_minutes: float = PATIENCE_MINUTES,
 ) -> Dataset:
-    return open_source(find_source(address, split, label_field), Path(index).expanduser() if index else None, check)
+    """`patience_minutes` is for remote shards that have to be indexed first."""
+    source = find_source(address, split, label_field)
+    return open_source(source, Path(index).expanduser() if index else None, check, patience_minutes)
 
 
 def index_source(
-    address: str, out: Path | None, label_field: str | None, class_list: Path | None, task: ArrayTask | None
+    address: str,
+    out: Path | None,
+    label_field: str | None,
+    class_list: Path | None,
+    task: ArrayTask | None,
+    patience_minutes: float = PATIENCE_MINUTES,
 ) -> dict[str, object] | None:
     """Indexes afresh, and says what was found. An array's `task` only scans its share."""
     source, classes = find_source(address, label_field=label_field), read_classes(class_list) if class_list else None
@@ -137,7 +152,7 @@ def index_source(
     assert shards
     folder = out or source.index or default_place(shards, source.label_field)
     label_field = read_json(source.index / MANIFEST)["label_field"] if source.index else source.label_field
-    build_index(shards, folder, label_field, classes, task)
+    build_index(shards, folder, label_field, classes, task, patience_minutes)
     if task:
         return None
     dataset = read_index(folder, source.name, shards)

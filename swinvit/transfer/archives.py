@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from swinvit.data.index import merge_parts, write_part
+from swinvit.data.index import write_part
+from swinvit.data.indexing import merge_index
 from swinvit.data.shard_writer import Sample, write_shard
 from swinvit.data.sources import PACKED_INDEX
+from swinvit.disks import cache_home, explain
 from swinvit.errors import UserError, nearest
-from swinvit.files import cache_home, digest, write_text
+from swinvit.files import digest, write_text
 
 CIFAR_BYTES = 3 * 32 * 32
 MAX_ARCHIVE_MEMBER = 1 << 28
@@ -45,7 +47,7 @@ def write_arrays(folder: Path, images: np.ndarray, labels: Sequence[int], classe
     if not (folder / PACKED_INDEX).exists():
         shard, scan = write_shard(folder / "images-0.tar", samples())
         write_part(folder / ".part", shard, scan)
-        merge_parts([shard], [folder / ".part"], folder / PACKED_INDEX, classes, None)
+        merge_index([shard], [folder / ".part"], folder / PACKED_INDEX, classes, None)
     return str(folder)
 
 
@@ -153,7 +155,7 @@ def download_task(name: str) -> Path:
             else:
                 source(folder, download=True)
         except (OSError, RuntimeError) as error:
-            raise UserError(
+            raise explain(error) or UserError(
                 f"Cannot download {name}: {error}. Run `swinvit stage` on a machine with internet."
             ) from None
         (folder / "done").touch()
