@@ -109,10 +109,10 @@ def _is_temporary(place: Path) -> bool:
     return bool(inside) and inside[0].startswith(("swinvit-", "torchinductor"))
 
 
-def explain(error: BaseException, elsewhere: str | None = None) -> UserError | None:
+def explain(error: BaseException, place: Path | None = None, elsewhere: str | None = None) -> UserError | None:
     """What to tell the user, if a full or read-only disk is behind `error`.
 
-    `elsewhere` says how to move the files to another disk, where the caller knows a setting for that.
+    The caller may know the `place` that was being written, and a setting that would move it `elsewhere`.
     """
     if isinstance(error, FileNotFoundError) and "No usable temporary directory" in str(error):
         return UserError("No folder for temporary files can be written to. Set TMPDIR to one that has room.")
@@ -121,7 +121,8 @@ def explain(error: BaseException, elsewhere: str | None = None) -> UserError | N
         return None
     number = _error_number(cause) or 0
     named = getattr(cause, "filename", None)
-    place = Path(named).absolute() if isinstance(named, str | Path) else None
+    if place is None and isinstance(named, str | Path):
+        place = Path(named).absolute()
     cache = None if elsewhere else _cache_concerned(cause, place)
     if cache:
         place = place or cache.folder

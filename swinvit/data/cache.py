@@ -12,7 +12,7 @@ from pathlib import Path
 from swinvit.data.addresses import is_remote
 from swinvit.data.dataset import Shard
 from swinvit.data.download import PATIENCE_MINUTES, download, leave_if_exiting
-from swinvit.disks import explain, writing
+from swinvit.disks import explain
 from swinvit.errors import Outage, UserError
 from swinvit.files import digest, locked, write_json
 from swinvit.recipe.schema import Data
@@ -78,10 +78,9 @@ class ShardCache:
         if shard.size > self.max_bytes:
             raise UserError(f"{shard.name} is larger than the cache. Raise data.cache_gb above {shard.size / 1e9:.3g}.")
         try:
-            with writing(self.folder):
-                descriptor = self._open(shard)
+            descriptor = self._open(shard)
         except OSError as error:
-            if explanation := explain(error, ELSEWHERE):
+            if explanation := explain(error, self.folder, ELSEWHERE):
                 raise explanation from None
             raise
         os.utime(descriptor)

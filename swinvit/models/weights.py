@@ -1,5 +1,6 @@
 """Opening weights: a run folder, a checkpoint, an export, or `hf:<repo>`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from swinvit import checkpoints
+from swinvit.disks import explain
 from swinvit.errors import UserError
 from swinvit.files import checksum, read_json
 from swinvit.models import timm_format, transformers_format
@@ -22,28 +24,60 @@ State = dict[str, Tensor]
 ORIGIN_FILE = "swinvit.json"
 
 
-def download(repo: str, patterns: list[str]) -> Path:
-    """The repository's folder in the hub's cache, which is used as it is where it already has the files."""
-    from huggingface_hub import snapshot_download
+def _remedy_for(missing: str) -> str:
+    if missing == "model.safetensors":
+        return "Pickled weights are never opened. Convert them first."
+    return "Give an image model that timm or transformers saved, together with its preprocessing."
 
+
+def _cached_folder(repo: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(repo, name)
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _refusal(repo: str, error: Exception, missing: list[str]) -> UserError:
+    reason = (str(error) or repr(error)).splitlines()[0]
+    lacking = f"the hub's cache lacks {' and '.join(missing)}. " if missing else ""
+    return explain(error) or UserError(
+        f"Cannot get hf:{repo}: {lacking}{reason} "
+        "Check the name or, without internet, run `swinvit stage` on a login node."
+    )
+
+
+def download(repo: str, patterns: list[str], lacks: Callable[[Path], list[str]] = lambda _: []) -> Path:
+    """The repository's folder in the hub's cache, which is used as it is where it already has the files.
+
+    The first of `patterns` is a file's name. `lacks` lists the other files that a folder with that one still needs.
+    """
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    missing = []
     try:
-        cached = Path(snapshot_download(repo, allow_patterns=patterns, local_files_only=True))
-        if (cached / patterns[0]).exists():
-            return cached
-    except (OSError, ValueError):
-        pass
-    try:
-        return Path(snapshot_download(repo, allow_patterns=patterns))
+        folder = _cached_folder(repo, patterns[0]) or Path(snapshot_download(repo, allow_patterns=patterns))
+        # Another library may have fetched only what it reads. The rest has to be of the same commit.
+        while missing := lacks(folder):
+            folder = Path(hf_hub_download(repo, missing[0], revision=folder.name)).parent
     except Exception as error:  # the hub's client raises its own, its HTTP library's and the OS's
-        reason = str(error).splitlines()[0]
-        raise UserError(
-            f"Cannot get hf:{repo}: {reason} Check the name or, without internet, run `swinvit stage` on a login node."
-        ) from None
+        if missing and isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            raise UserError(f"hf:{repo} has no {missing[0]}. {_remedy_for(missing[0])}") from None
+        raise _refusal(repo, error, missing) from None
+    return folder
+
+
+def _missing_files(folder: Path) -> list[str]:
+    """What a published model still needs. timm keeps its preprocessing in config.json, and transformers apart."""
+    needed = ["model.safetensors", "config.json"]
+    if (folder / "config.json").exists() and "architecture" not in read_json(folder / "config.json"):
+        needed.append("preprocessor_config.json")
+    return [name for name in needed if not (folder / name).exists()]
 
 
 def _read_published(folder: Path) -> tuple[Card, State]:
-    if not (folder / "model.safetensors").exists():
-        raise UserError(f"{folder} has no model.safetensors, and pickled weights are never opened. Convert them first.")
+    if missing := _missing_files(folder):
+        raise UserError(f"{folder} has no {missing[0]}. {_remedy_for(missing[0])}")
     stored = read_json(folder / "config.json")
     try:
         state = load_file(folder / "model.safetensors")
@@ -60,7 +94,7 @@ def _read_published(folder: Path) -> tuple[Card, State]:
 
 def _folder_of(weights: str) -> Path:
     if weights.startswith("hf:"):
-        return download(weights.removeprefix("hf:"), ["model.safetensors", "*.json"])
+        return download(weights.removeprefix("hf:"), ["model.safetensors", "*.json"], _missing_files)
     if not (folder := Path(weights).expanduser()).is_dir():
         raise UserError(f"{weights} is not a folder. Weights are a run folder, a checkpoint, an export, or hf:<repo>.")
     return folder

@@ -155,7 +155,7 @@ def download_task(name: str) -> Path:
             else:
                 source(folder, download=True)
         except (OSError, RuntimeError) as error:
-            raise explain(error) or UserError(
+            raise explain(error, folder) or UserError(
                 f"Cannot download {name}: {error}. Run `swinvit stage` on a machine with internet."
             ) from None
         (folder / "done").touch()
