@@ -1,6 +1,7 @@
 """The command line: arguments in, text out. Each command imports what it needs, so that --help is quick."""
 
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -12,6 +13,9 @@ from swinvit.cli import data, evaluation, training
 from swinvit.console import say
 from swinvit.disks import explain
 from swinvit.errors import OUTAGE_STATUS, USER_ERROR_STATUS, Outage, RunFailure, Stopped, UserError
+
+# What a rank that waits for another is told when that one fails, as on a full disk.
+LOST_RANK = re.compile(r"gloo.*Connection (closed|reset) by peer")
 
 app = typer.Typer(
     help="Pretrain ViT and Swin on webdataset shards, free of test-set leaks, and evaluate their transfer.",
@@ -30,6 +34,8 @@ def _report(error: Exception) -> int:
         error = explain(error) or error
     if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
         error = UserError(f"cannot use {error.filename}: {error.strerror}. Check the path.")
+    if isinstance(error, RuntimeError) and LOST_RANK.search(str(error)):
+        error = RunFailure("Another rank has ended. Its own message says why, unless it was killed.")
     if not isinstance(error, UserError | RunFailure):
         traceback.print_exception(error)
         return 1

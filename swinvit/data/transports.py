@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from yarl import URL
 
 STALL_SECONDS = 60.0  # of silence on a connection; there is no limit on a download that keeps moving
+FIRST_REDIRECT = HTTPStatus.MULTIPLE_CHOICES  # one that is still there was not followed
 CHUNK_BYTES = 1 << 20
 STORE_RANGE_BYTES = 1 << 22
 STORE_RANGES_AT_ONCE = 8  # one connection to an object store gives under 100 MB/s
@@ -113,8 +114,8 @@ async def _get(address: str, wanted: Position, receiver: Receiver, authorization
             response.close()
             return await _get(address, Position(), receiver, authorization)
         response.raise_for_status()
-        if position is None or position.offset not in (0, wanted.offset):
-            raise FetchError("the server sent a part that was not asked for", Outlook.FINAL)
+        if position is None or position.offset not in (0, wanted.offset) or response.status >= FIRST_REDIRECT:
+            raise FetchError(f"HTTP {response.status}, which is not the file that was asked for", Outlook.FINAL)
         receiver.begin(position)
         async for data in response.content.iter_any():
             receiver.write(data)

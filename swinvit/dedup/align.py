@@ -4,9 +4,10 @@ A warp is six numbers that take a place in the part to a place in the whole, bot
 """
 
 import numpy as np
-from numba import njit
 
-kernel = njit(cache=True, fastmath={"reassoc", "contract", "arcp", "nsz"}, error_model="numpy")
+from swinvit.dedup.compiling import compiled
+
+kernel = compiled(fastmath={"reassoc", "contract", "arcp", "nsz"}, error_model="numpy")
 IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])
 MARGIN = 0.94  # of the part is looked at
 DAMPING = 0.02

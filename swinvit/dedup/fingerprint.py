@@ -1,9 +1,9 @@
 """An image's fingerprint: a small grey picture of it, without any frame, squashed to a square."""
 
 import numpy as np
-from numba import njit
 
 from swinvit.data.decode import decode
+from swinvit.dedup.compiling import compiled
 
 VERSION = 1
 SIDE = 48
@@ -13,7 +13,7 @@ FRAME_SHARE = 0.95  # of a line's pixels
 MIN_KEPT = 0.2  # of a side
 
 
-@njit(cache=True)
+@compiled()
 def _flat_lines(grey: np.ndarray, level: int) -> int:
     """How many rows from the top have this grey level."""
     for y in range(grey.shape[0]):
@@ -22,7 +22,7 @@ def _flat_lines(grey: np.ndarray, level: int) -> int:
     return grey.shape[0]
 
 
-@njit(cache=True)
+@compiled()
 def _unframed(grey: np.ndarray) -> tuple[int, int]:
     """The rows inside a frame. Only one that has the same level on both sides counts, which a clear sky does not."""
     level = int(np.median(grey[0]))
@@ -32,7 +32,7 @@ def _unframed(grey: np.ndarray) -> tuple[int, int]:
     return top, grey.shape[0] - bottom
 
 
-@njit(cache=True, fastmath=True)
+@compiled(fastmath=True)
 def _resample_rows(source: np.ndarray) -> np.ndarray:
     """To SIDE rows with a triangle filter, transposed so that a second call does the columns."""
     scale = source.shape[0] / SIDE
@@ -48,7 +48,7 @@ def _resample_rows(source: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(result.T)
 
 
-@njit(cache=True)
+@compiled()
 def _thumbnail(grey: np.ndarray) -> np.ndarray:
     (top, bottom), (left, right) = _unframed(grey), _unframed(grey.T)
     return (_resample_rows(_resample_rows(grey[top:bottom, left:right].astype(np.float32))) + 0.5).astype(np.uint8)

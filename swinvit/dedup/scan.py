@@ -1,5 +1,6 @@
 """Fingerprinting a data set and searching it, a block of rows at a time. Each finished block is a file."""
 
+import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,8 +25,10 @@ MATCH = np.dtype([("row", np.int64), ("test", np.int64), ("score", np.float32)])
 
 
 def _save(path: Path, array: np.ndarray) -> np.ndarray:
-    with atomic(path) as partial_path, partial_path.open("wb") as file:
-        np.save(file, array)
+    content = io.BytesIO()
+    np.save(content, array)  # straight to a file on a full disk, it can write a part and report nothing
+    with atomic(path) as partial_path:
+        partial_path.write_bytes(content.getbuffer())
     return array
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numba import njit
 
 from swinvit.data.dataset import blocks
 from swinvit.data.randomness import key, permutation
+from swinvit.dedup.compiling import compiled
 from swinvit.dedup.views import BOXES, DIMENSIONS, MIRROR, describe
 
 CANDIDATES = 12
@@ -33,7 +33,7 @@ def _products(queries: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return (torch._int_mm(first, second) if _HAS_INT8_PRODUCT else (first.float() @ second.float()).int()).numpy()
 
 
-@njit(cache=True)
+@compiled()
 def _largest(scores: np.ndarray, count: int) -> np.ndarray:
     """Spoils `scores`. With the column in a score's low bits, plain maxima do it, and those vectorise."""
     places = np.empty((len(scores), count), np.int32)
@@ -86,7 +86,7 @@ class _Lists:
         return self.codes[span], self.ids[span]
 
 
-@njit(cache=True)
+@compiled()
 def _keep_best(
     scores: np.ndarray, queries: np.ndarray, stored: np.ndarray, views: int, corpus_is_part: bool, found: np.ndarray
 ) -> None:
