@@ -2,17 +2,19 @@
 
 import os
 import socket
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from swinvit.errors import UserError
+from swinvit.console import warn
+from swinvit.errors import Outage, UserError
 from swinvit.processes import die_with_parent, free_port, reuse_freed_memory, usable_cores
 
 T = TypeVar("T")
@@ -44,16 +46,16 @@ class Ranks:
         return values
 
     def on_leader(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work while the others wait. All get its result, or its refusal."""
+        """Rank 0 does the work while the others wait. All get its result, its refusal or its outage."""
         outcome: list[Any] = [None]
         if self.leads:
             try:
                 outcome[0] = work()
-            except UserError as error:
+            except (UserError, Outage) as error:
                 outcome[0] = error
         if self.world > 1:
             dist.broadcast_object_list(outcome, 0, self.host_group)
-        if isinstance(outcome[0], UserError):
+        if isinstance(outcome[0], UserError | Outage):
             raise outcome[0]
         return outcome[0]
 
@@ -87,28 +89,66 @@ def start_group(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)
 
 
-@cache
-def join() -> Ranks:
-    """Joins the job that the launcher's environment describes, if any."""
-    world, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        die_with_parent()
-    device = torch.device("cpu")
+def _choose_device() -> torch.device:
     if torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("1", "true"):
-        if local_rank >= torch.cuda.device_count():
-            raise UserError(f"{socket.gethostname()} has {torch.cuda.device_count()} GPUs, too few for its processes.")
-        device = torch.device("cuda", local_rank)
-        torch.cuda.set_device(device)
-    elif "SLURM_JOB_ID" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES") and os.path.exists("/dev/nvidiactl"):
+        # A rank that is bound to its own GPU, as by srun's --gpus-per-task=1, sees only that one, as number 0.
+        index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        if "LOCAL_RANK" in os.environ:
+            os.environ["LOCAL_RANK"] = str(index)  # accelerate and DeepSpeed take it for the device's number
+        torch.cuda.set_device(index)
+        return torch.device("cuda", index)
+    if "SLURM_JOB_ID" in os.environ and os.environ.get("CUDA_VISIBLE_DEVICES") and os.path.exists("/dev/nvidiactl"):
         raise UserError(
             f"This job has GPUs on {socket.gethostname()}, but torch cannot use them. Check its CUDA build."
         )
+    return torch.device("cpu")
+
+
+class _GpuUse(NamedTuple):
+    host: str
+    uuid: str  # a GPU's number differs between ranks that see different GPUs, and its UUID does not
+    visible: int  # how many GPUs the rank sees
+
+
+def _check_gpus(ranks: Ranks) -> None:
+    """Refuses ranks that share a GPU, and warns of ranks that cannot see their neighbours' GPUs."""
+    uuid = str(torch.cuda.get_device_properties(ranks.device).uuid)
+    uses = ranks.gather(_GpuUse(socket.gethostname(), uuid, torch.cuda.device_count()))
+    first_user: dict[tuple[str, str], int] = {}
+    for rank, use in enumerate(uses):
+        other = first_user.setdefault((use.host, use.uuid), rank)
+        if other != rank:
+            raise UserError(
+                f"Ranks {other} and {rank} would share a GPU on {use.host}, which has too few GPUs for its ranks. "
+                "Ask for more GPUs, or start fewer ranks with --procs or SWINVIT_RANKS_PER_NODE."
+            )
+    ranks_on = Counter(use.host for use in uses)
+    if any(use.visible < ranks_on[use.host] for use in uses):
+        warn(
+            "Ranks cannot see the GPUs of the other ranks on their node, so NCCL may be slow or fail to connect them. "
+            "Give srun --gpus-per-node, and neither --gpus-per-task nor --gpu-bind."
+        )
+
+
+@cache
+def join() -> Ranks:
+    """Joins the job that the launcher's environment describes, if any."""
+    world = int(os.environ.get("WORLD_SIZE", 1))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent()
+    device = _choose_device()
     if device.type == "cpu":
         reuse_freed_memory()
     if world == 1:
         _refuse_lone_process()
         return Ranks(device=device)
     start_group(device)
-    ranks = Ranks(dist.get_rank(), world, device, *(dist.new_group(backend="gloo", timeout=TIMEOUT) for _ in range(2)))
-    torch.set_num_threads(max(1, usable_cores() // ranks.sharing_cores) if device.type == "cpu" else 1)
+    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    saving_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    ranks = Ranks(dist.get_rank(), world, device, host_group, saving_group)
+    if device.type == "cuda":
+        _check_gpus(ranks)  # over gloo, before NCCL first connects
+        torch.set_num_threads(1)
+    else:
+        torch.set_num_threads(max(1, usable_cores() // ranks.sharing_cores))
     return ranks
