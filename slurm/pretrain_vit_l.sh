@@ -1,6 +1,7 @@
 #!/bin/bash
 # Pretrains ViT-L/16 on ImageNet-21K:  sbatch [-N NODES] slurm/pretrain_vit_l.sh [RECIPE] [key=value ...]
-# Name a recipe, such as vit_l16_21k_fast, to train that one. The site's settings are in site.sh.
+# Name a recipe, such as vit_l16_21k_fast, to train that one. The site's settings are in site.sh,
+# which also shows how to do without --exclusive and --mem=0.
 #SBATCH --job-name=vit_l16_21k
 #SBATCH --nodes=4
 #SBATCH --exclusive
@@ -10,8 +11,11 @@
 #SBATCH --open-mode=append
 #SBATCH --output=swinvit-%j.out
 
-[[ ${1:-=} == *=* ]] && set -- vit_l16_21k "$@"
+if [[ $# == 0 || $1 == *=* ]]; then
+  set -- vit_l16_21k "$@"
+fi
 # Slurm runs a copy of this file, and only Slurm knows where the original lies.
-script=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's|^ *Command=\(.*/\)pretrain_[^/ ]*\.sh.*|\1|p' | head -n 1)
-export SWINVIT_SLURM_DIR=${SWINVIT_SLURM_DIR:-${script:-$SLURM_SUBMIT_DIR/slurm}}
+job=$(env -u SLURM_CLUSTERS scontrol show job "$SLURM_JOB_ID")
+folder=$(sed -n 's|^ *Command=\(.*/\)pretrain_[^/ ]*\.sh.*|\1|p' <<< "$job" | head -n 1)
+export SWINVIT_SLURM_DIR=${SWINVIT_SLURM_DIR:-${folder:-$SLURM_SUBMIT_DIR/slurm}}
 exec bash "$SWINVIT_SLURM_DIR/job.sh" gpu pretrain "$@"

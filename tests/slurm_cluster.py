@@ -1,16 +1,23 @@
-"""A real Slurm with a controller and two nodes, each in network, UTS and mount namespaces of its own."""
+"""A real Slurm, each of whose hosts has network, UTS and mount namespaces of its own.
+
+The partition `gpu` has the nodes n1 and n2, with two stand-in GPUs each. The partition `cpu` has c1, with none.
+"""
 
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from helpers import wait_for
+import pytest
+from conftest import unavailable
+from helpers import ROOT, wait_for
 
-HOSTS = {"ctl": "10.77.0.1", "n1": "10.77.0.2", "n2": "10.77.0.3"}
+HOSTS = {"ctl": "10.77.0.1", "n1": "10.77.0.2", "n2": "10.77.0.3", "c1": "10.77.0.4"}
+NODES = ("n1", "n2", "c1")
 CONFIG = """
 ClusterName=test
 SlurmctldHost=ctl
@@ -21,6 +28,7 @@ TaskPlugin=task/none
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
 GresTypes=gpu
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
@@ -33,8 +41,29 @@ SlurmctldPidFile={root}/ctl.pid
 SlurmdPidFile={root}/%n.pid
 SlurmctldLogFile={root}/ctl.log
 SlurmdLogFile={root}/%n.log
-NodeName=n[1-2] CPUs=1 RealMemory=8000 Gres=gpu:1
-PartitionName=all Nodes=n[1-2] Default=YES MaxTime=INFINITE State=UP
+JobSubmitPlugins=lua
+NodeName=n[1-2] CPUs=32 RealMemory=256000 Gres=gpu:a100:2 Features=fast
+NodeName=c1 CPUs=8 RealMemory=16000
+PartitionName=gpu Nodes=n[1-2] Default=YES MaxTime=INFINITE State=UP
+PartitionName=cpu Nodes=c1 MaxTime=INFINITE State=UP
+"""
+GPUS = """
+NodeName=n[1-2] Name=gpu Type=a100 File=/dev/full
+NodeName=n[1-2] Name=gpu Type=a100 File=/dev/zero
+"""  # any character devices will do
+# Sites that forbid whole nodes do it in this way. Here the rule holds for one account.
+SITE_RULES = """
+function slurm_job_submit(job)
+  if job.account == "sharing" and (job.shared == 0 or job.min_mem_per_node == 0) then
+    slurm.log_user("--exclusive and --mem=0 are not allowed")
+    return slurm.ERROR
+  end
+  return slurm.SUCCESS
+end
+
+function slurm_job_modify()
+  return slurm.SUCCESS
+end
 """
 
 
@@ -51,16 +80,13 @@ class Cluster:
         self.root, self.holders = root, {}
         self.spaces = {host: f"swinvit{os.getpid()}{host}" for host in HOSTS}
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-        self.environment = os.environ | {
-            "SLURM_CONF": str(root / "slurm.conf"),
-            "PATH": path,
-            "SBATCH_GPUS_PER_NODE": "1",
-        }
+        self.environment = os.environ | {"SLURM_CONF": str(root / "slurm.conf"), "PATH": path}
 
     def start(self):
         root = self.root
         (root / "slurm.conf").write_text(CONFIG.format(root=root))
-        (root / "gres.conf").write_text("Name=gpu File=/dev/full\n")  # any character device will do
+        (root / "gres.conf").write_text(GPUS)
+        (root / "job_submit.lua").write_text(SITE_RULES)
         (root / "hosts").write_text(
             "127.0.0.1 localhost\n" + "".join(f"{address} {host}\n" for host, address in HOSTS.items())
         )
@@ -105,11 +131,9 @@ class Cluster:
         ]
         self.run("munged", "--force", *files)
         self.run("slurmctld")
-        for node in ("n1", "n2"):
+        for node in NODES:
             self.run("slurmd", host=node)
-        wait_for(
-            lambda: self.run("sinfo", "--noheader", "--Node", "--format=%t", check=False).split() == ["idle"] * 2, 60
-        )
+        wait_for(lambda: self.run("sinfo", "--noheader", "--format=%t", check=False) == "idle", 60, pause=0.2)
 
     def run(self, *command, host="ctl", cwd=None, check=True, **variables):
         enter = [
@@ -132,7 +156,22 @@ class Cluster:
         return dict(word.split("=", 1) for word in self.run("scontrol", "show", "job", number).split() if "=" in word)
 
     def wait_until_idle(self, seconds=600):
-        wait_for(lambda: not self.run("squeue", "--noheader"), seconds, pause=1)
+        wait_for(lambda: not self.run("squeue", "--noheader"), seconds, pause=0.25)
+
+    def outcome(self, number, seconds=120):
+        """Waits for the end of a job's first start. Returns "requeued", or else its exit status."""
+
+        def ended():
+            job = self.job(number)
+            return (
+                job if job["Restarts"] != "0" or job["JobState"] not in ("PENDING", "RUNNING", "COMPLETING") else None
+            )
+
+        job = wait_for(ended, seconds, pause=0.1)
+        if job["Restarts"] != "0":
+            return "requeued"
+        status, signal_number = map(int, job["ExitCode"].split(":"))
+        return 128 + signal_number if signal_number else status
 
     def processes(self, host):
         """Everything in a host's namespace, all of which this cluster started."""
@@ -161,3 +200,28 @@ class Cluster:
             holder.wait()
         for space in self.spaces.values():
             subprocess.run(["ip", "netns", "delete", space], capture_output=True)
+
+
+@pytest.fixture(scope="module", name="cluster")
+def cluster_fixture():
+    if not is_installed():
+        unavailable("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
+    with tempfile.TemporaryDirectory(prefix="slurm") as root:  # short, for the sockets' sake
+        cluster = Cluster(Path(root))
+        try:
+            cluster.start()
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+@pytest.fixture(name="work")
+def work_fixture(cluster, tmp_path):
+    """A user's folder with awkward characters in its name, and the scripts copied into it."""
+    folder = tmp_path / "my runs, é $(x)"
+    shutil.copytree(ROOT / "slurm", folder / "slurm")
+    (folder / "deep" / "down").mkdir(parents=True)
+    yield folder
+    cluster.run("scancel", "--user=root")
+    print(*(f"--- {log}\n{log.read_text()[-3000:]}" for log in sorted(tmp_path.rglob("*.out"))), sep="\n")
+    cluster.wait_until_idle()

@@ -1,18 +1,16 @@
-"""The shipped scripts on a real Slurm."""
+"""Real training and packing, through the shipped scripts on a real Slurm."""
 
 import json
-import shutil
 import signal
-import tempfile
+import tarfile
 import time
 from datetime import datetime
-from pathlib import Path
+from statistics import mean
 
 import pytest
-from conftest import unavailable
-from helpers import ROOT, SMALL, cli, events, picture, series, wait_for, write_images, write_tar
-from slurm_cluster import Cluster, is_installed
-from test_installed import SMALL_RECIPE, shell_blocks
+from helpers import ROOT, SMALL, cli, events, series, wait_for, write_images, write_tar
+from slurm_cluster import cluster_fixture, work_fixture  # noqa: F401
+from test_installed import shell_blocks
 
 pytestmark = pytest.mark.slurm
 TINY = [
@@ -23,31 +21,30 @@ TINY = [
     "optim.warmup=5",
 ]
 TINY += ["run.log_every=1", "run.val_every=0", "run.milestone_every=0"]
+CLASSES, IMAGES_A_CLASS, STEPS = 10, 60, 60
+HELD_OUT = 2  # of each class, by the walk-through's pack command
+COMPILED_RECIPE = f"""
+model: {{name: vit_tiny_patch8_32, dim: 48, depth: 2}}
+data: {{image_size: 32}}
+train: {{steps: {STEPS}, batch_size: 32, compile: true, precision: bf16}}
+optim: {{lr: 0.003, warmup: 5}}
+parallel: {{zero: 1}}
+run: {{log_every: 1}}
+transfer: {{protocols: [fewshot], options: {{shots: [1]}}}}
+"""
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    if not is_installed():
-        unavailable("needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2")
-    with tempfile.TemporaryDirectory(prefix="slurm") as root:  # short, for the sockets' sake
-        cluster = Cluster(Path(root))
-        try:
-            cluster.start()
-            yield cluster
-        finally:
-            cluster.stop()
-
-
-@pytest.fixture
-def work(cluster, tmp_path):
-    """A user's folder with awkward characters in its name, and the scripts copied into it."""
-    folder = tmp_path / "my runs é $(x)"
-    shutil.copytree(ROOT / "slurm", folder / "slurm")
-    (folder / "deep" / "down").mkdir(parents=True)
-    yield folder
-    cluster.run("scancel", "--user=root")
-    print(*(f"--- {log}\n{log.read_text()[-3000:]}" for log in sorted(folder.rglob("*.out"))), sep="\n")
-    cluster.wait_until_idle()
+@pytest.fixture(autouse=True)
+def small_site(cluster):
+    """All nodes share this machine's few cores, so each runs one rank, on one core."""
+    cluster.environment |= {
+        "SBATCH_GPUS_PER_NODE": "1",
+        "SWINVIT_SRUN_OPTIONS": "--cpus-per-task=1",
+        "SWINVIT_CPU_PARTITION": "cpu",
+        "SWINVIT_CPU_MEMORY_GB": "4",
+        "SWINVIT_CPU_CORES": "1",
+        "SWINVIT_LOCAL_DIR": str(cluster.root),
+    }
 
 
 def sbatch(cluster, work, options, overrides):
@@ -63,6 +60,7 @@ def test_one_sbatch_outlives_its_time_limit_and_a_node_and_ends_with_every_resul
     run, task = work / "run", write_images(work / "task", 2, 20, seed=500)
     recipe = [*TINY, f"data.train={shapes}/packed", "data.exclude=none", "train.steps=240", "run.checkpoint_every=20"]
     options = "transfer.options={shots: [1], lr: [0.01, 0.1], set: [train.steps=2, data.image_size=32]}"
+    recipe.append("run.stop_at=240")  # a time limit before it must still requeue
     job = sbatch(
         cluster,
         work,
@@ -172,22 +170,41 @@ def test_a_pipeline_runs_as_jobs_through_a_requeue(cluster, work, shapes):
     )
 
 
-def test_the_walk_through_and_then_fewer_nodes(cluster, work):
-    for label in range(4):
-        write_tar(
-            work / "raw" / f"n{label:08d}.tar",
-            [(f"n{label:08d}_{i}.JPEG", picture(1000 * label + i, label)) for i in range(20)],
-        )
+def write_download(path, tiny_imagenet):
+    """A .tar.gz of per-class tars, which is how ImageNet-21K comes."""
+    members = []
+    for class_tar in sorted((tiny_imagenet / "train").glob("*.tar"))[:CLASSES]:
+        with tarfile.open(class_tar) as tar:
+            files = [member for member in tar if member.isfile()][:IMAGES_A_CLASS]
+            images = [(member.name, tar.extractfile(member).read()) for member in files]
+        subset = write_tar(path.with_name("class.tar"), images)
+        members.append((f"winter21_whole/{class_tar.name}", subset.read_bytes()))
+    subset.unlink()
+    write_tar(path, members)
+
+
+def test_the_walk_through_takes_a_real_download_to_a_report_and_then_goes_on_with_fewer_nodes(cluster, work, real):
+    write_download(work / "winter21_whole.tar.gz", real("tiny-imagenet"))
     for seed, task in enumerate(("imagenet", "cifar", "pets"), 1):
         for split, each in (("train", 8), ("val", 3)):
             write_images(work / task / split, 2, each, seed=100 * seed + 50 * (split == "val"))
     (work / "configs").mkdir()
-    schedule = "transfer: {protocols: [fewshot], options: {shots: [1]}}\nparallel: {zero: 1}\n"
-    (work / "configs" / "vit_l16_21k.yaml").write_text(SMALL_RECIPE + schedule)
-    variables = {"RAW": "raw", "IMAGENET": "imagenet", "CIFAR": "cifar", "PETS": "pets", "PARTS": "1"}
+    (work / "configs" / "vit_l16_21k.yaml").write_text(COMPILED_RECIPE)
+    variables = {"RAW": "winter21_whole.tar.gz", "IMAGENET": "imagenet", "CIFAR": "cifar", "PETS": "pets", "PARTS": "2"}
     for block in shell_blocks("docs/walkthrough.md"):
         cluster.run("bash", "-ec", block, cwd=work, **variables)
         cluster.wait_until_idle()
+
+    run = work / "runs" / "vit_l16_21k"
+    (start,) = events(run, "started")
+    assert (start["engine"], start["precision"], start["compiled"]) == ("ZeRO-1", "bf16", True)
+    assert [node["host"] for node in start["nodes"]] == ["n1", "n2"]
+    assert start["data"]["samples"] + start["data"]["excluded"] == CLASSES * (IMAGES_A_CLASS - HELD_OUT)
+    assert {test["name"] for test in start["data"]["clean_against"]} >= {"imagenet", "cifar10", "pets"}
+    losses = list(series(run).values())
+    assert len(losses) == STEPS and mean(losses[-10:]) < mean(losses[:10]) - 0.05
+    assert "fewshot" in (run / "report.html").read_text()
+    assert len(list(work.glob("runs/logs/*_1.out"))) == 4  # the second task of pack's scan, hash and write, and dedup's
     assert {row.split(",")[3] for row in (work / "table.csv").read_text().splitlines()[1:]} == {
         "imagenet",
         "cifar10",
@@ -196,7 +213,7 @@ def test_the_walk_through_and_then_fewer_nodes(cluster, work):
     assert (work / "vit-l" / "model.safetensors").exists() and (work / "audit.png").exists()
 
     (readme_command,) = shell_blocks("README.md", "## On a cluster")[:1]
-    longer = "run.branch_from=runs/vit_l16_21k run.dir=longer train.steps=8"
+    longer = f"run.branch_from=runs/vit_l16_21k run.dir=longer train.steps={STEPS + 2}"
     cluster.run("bash", "-ec", f"{readme_command.strip().replace('-N 4', '-N 1')} {longer}", cwd=work, **variables)
     cluster.wait_until_idle()
-    assert [(start["step"], start["ranks"]) for start in events(work / "longer", "started")] == [(6, 1)]
+    assert [(start["step"], start["ranks"]) for start in events(work / "longer", "started")] == [(STEPS, 1)]

@@ -55,9 +55,10 @@ def pretrain(recipe: RecipeName, overrides: Overrides = None, procs: Procs = 1) 
 
     loaded = load_recipe(recipe, overrides or [])
     on_ranks(procs)
-    from swinvit.jobs.pretraining import pretrain
+    from swinvit.jobs.pretraining import has_reached_stop_at, pretrain
 
-    if not pretrain(loaded, signals) and not loaded.run.stop_at:
+    complete = pretrain(loaded, signals)
+    if not complete and not has_reached_stop_at(loaded):
         raise Stopped
 
 

@@ -64,7 +64,7 @@ def _is_live(claim: Path) -> bool:
     )
 
 
-def _launch(run: Path, checkpoint: Path, group: str, on_slurm: bool) -> dict[str, Any]:
+def _launch(run: Path, checkpoint: Path, group: str, on_slurm: bool, parent: str | None) -> dict[str, Any]:
     step, recipe = checkpoints.step_of(checkpoint), _recipe(checkpoint)
     arguments, logs = ["transfer-job", str(run.absolute()), str(step), group], transfer_folder(run, step, "logs")
     cwd = Path(RunFolder(run).events("started")[-1]["cwd"])  # the recipe's relative paths start there
@@ -77,7 +77,7 @@ def _launch(run: Path, checkpoint: Path, group: str, on_slurm: bool) -> dict[str
             steps[:0] = [
                 slurm.Step([*arguments, f"--stage={stage}"], True, size) for stage, size in sizes.items() if size
             ]
-        return {"jobs": slurm.submit(steps, f"transfer-{step}", logs, cwd=cwd)}
+        return {"jobs": slurm.submit(steps, f"transfer-{step}", logs, cwd=cwd, parent=parent)}
     logs.mkdir(parents=True, exist_ok=True)
     with (logs / f"{group}.out").open("a") as log:
         # It shares the cores with training, which two sets of spinning OpenMP threads can slow twentyfold.
@@ -94,8 +94,11 @@ def _group(protocol: str) -> str:
     return "frozen" if protocol in FROZEN else protocol
 
 
-def start_due(run: Path, on_slurm: bool, retry: bool = False) -> dict[str, list[str]]:
-    """Starts what is due and neither done nor under way. After two failures that takes `retry`."""
+def start_due(run: Path, on_slurm: bool, retry: bool = False, parent: str | None = None) -> dict[str, list[str]]:
+    """Starts what is due and neither done nor under way. After two failures that takes `retry`.
+
+    On Slurm the jobs go where the running job `parent` is, if one is given.
+    """
     report: dict[str, list[str]] = {"started": [], "running": [], "failed": []}
     for checkpoint in checkpoints.list_checkpoints(run):
         try:
@@ -120,7 +123,7 @@ def start_due(run: Path, on_slurm: bool, retry: bool = False) -> dict[str, list[
                     report["running"].append(name)
                     continue
                 try:
-                    write_json(claim, _launch(run, checkpoint, group, on_slurm))
+                    write_json(claim, _launch(run, checkpoint, group, on_slurm, parent))
                 except (UserError, OSError):
                     claim.unlink()
                     raise
@@ -129,8 +132,9 @@ def start_due(run: Path, on_slurm: bool, retry: bool = False) -> dict[str, list[
 
 
 def start_from_training(run: Path) -> None:
+    job = os.environ.get("SLURM_JOB_ID")
     try:
-        for name in start_due(run, on_slurm="SLURM_JOB_ID" in os.environ)["started"]:
+        for name in start_due(run, on_slurm=job is not None, parent=job)["started"]:
             say(f"Started a transfer job: {name}")
     except (UserError, OSError) as error:
         warn(f"{error} Training goes on and keeps the checkpoint; `swinvit transfer-due {run}` evaluates it.")

@@ -6,20 +6,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from swinvit.errors import UserError
 from swinvit.files import shipped
 
 MAX_ARRAY = 1000  # Slurm's default limit is 1,001
-_OF_THE_PARENT = (
-    "SLURM_",
-    "SRUN_",
-    "ACCELERATE_",
-    "TORCHELASTIC_",
-    "MASTER_",
-    "LOCAL_",
-    "SWINVIT_DEADLINE",
-    "SWINVIT_STOPPED",
-)
+CALL_SECONDS = 120
+GPU_COMMANDS = ("pretrain", "transfer", "evaluate", "gpu-check")
+# The values of --stage through which a command runs as arrays. None is a single array with no such option.
+ARRAY_STAGES: dict[str, list[str | None]] = {
+    "pack": ["scan", "merge", "hash", "write"],
+    "transfer": ["sweep", "final"],
+    "index": [None],
+    "dedup": [None],
+}
+
+# How the names of environment variables begin that describe this process as a rank, or as a part of a job.
+_OF_A_RANK = ("ACCELERATE_", "TORCHELASTIC_", "MASTER_", "LOCAL_", "SWINVIT_DEADLINE", "SWINVIT_STOPPED")
+_OF_A_JOB = ("SLURM_", "_SLURM_", "SRUN_", "SWINVIT_IN_CONTAINER")
+_RANK_NAMES = ("RANK", "WORLD_SIZE", "GROUP_RANK")
+_JOB_NAMES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
+_HOW_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 @dataclass(frozen=True)
@@ -32,24 +40,24 @@ class Step:
     options: Sequence[str] = ()  # for sbatch
 
 
+def _describes_this_process(name: str) -> bool:
+    if name.startswith(_OF_A_RANK) or name in _RANK_NAMES:
+        return True
+    if "SLURM_JOB_ID" not in os.environ or name in _HOW_TO_REACH_SLURM:
+        return False
+    return name.startswith(_OF_A_JOB) or name in _JOB_NAMES
+
+
 def own_environment() -> dict[str, str]:
-    """This process's, less what would make a child take itself for one of its ranks or steps."""
-    inherited = {
-        "RANK",
-        "WORLD_SIZE",
-        "GROUP_RANK",
-        *(("CUDA_VISIBLE_DEVICES", "TMPDIR") if "SLURM_JOB_ID" in os.environ else ()),
-    }
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name == "SLURM_CONF" or not (name.startswith(_OF_THE_PARENT) or name in inherited)
-    }
+    """This process's environment, less what would make a child take itself for one of its ranks or steps."""
+    return {name: value for name, value in os.environ.items() if not _describes_this_process(name)}
 
 
-def _call(command: Sequence[str | Path], cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+def _call(
+    command: Sequence[str | Path], environment: dict[str, str], cwd: Path | None = None
+) -> subprocess.CompletedProcess[str]:
     try:
-        return subprocess.run(command, capture_output=True, text=True, env=own_environment(), cwd=cwd, timeout=120)
+        return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=CALL_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UserError(f"Cannot run {command[0]}: {error}. Use a machine that has Slurm's commands.") from None
 
@@ -60,44 +68,80 @@ def scripts() -> Path:
     return Path(folder).absolute()
 
 
+def _sbatch_options(step: Step, name: str, logs: Path, after: Sequence[str]) -> list[str]:
+    folder = str(logs.absolute()).replace("%", "%%")  # sbatch would read a % as one of its patterns
+    log = "%A_%a.out" if step.parts else "%j.out"
+    options = [f"--job-name={name}", f"--output={folder}/{log}", *step.options]
+    if step.parts:
+        options.append(f"--array=0-{min(step.parts, MAX_ARRAY) - 1}")
+    if after:
+        options += [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"]
+    return options
+
+
 def submit(
-    steps: Sequence[Step], name: str, logs: Path, after: Sequence[str] = (), cwd: Path | None = None
+    steps: Sequence[Step],
+    name: str,
+    logs: Path,
+    after: Sequence[str] = (),
+    cwd: Path | None = None,
+    parent: str | None = None,
 ) -> list[str]:
-    """Each step waits for the one before it. Returns their job numbers."""
+    """Submits steps that each wait for the one before, and returns their job numbers.
+
+    Steps on GPUs take their partition, account and GPUs from the running job `parent`, if one is given.
+    """
     logs.mkdir(parents=True, exist_ok=True)
+    environment = own_environment()
+    if parent:
+        environment["SWINVIT_PARENT_JOB"] = parent
     jobs: list[str] = []
     for step in steps:
-        log = str(logs.absolute()).replace("%", "%%") + ("/%A_%a.out" if step.parts else "/%j.out")
-        options = [f"--job-name={name}", f"--output={log}", *step.options]
-        if step.parts:
-            options.append(f"--array=0-{min(step.parts, MAX_ARRAY) - 1}")
-        if waits := jobs[-1:] or after:
-            options += [f"--dependency=afterok:{':'.join(waits)}", "--kill-on-invalid-dep=yes"]
-        result = _call(
-            ["bash", scripts() / "submit.sh", "gpu" if step.on_gpus else "cpu", *options, "--", *step.arguments], cwd
-        )
+        kind = "gpu" if step.on_gpus else "cpu"
+        options = _sbatch_options(step, name, logs, jobs[-1:] or after)
+        result = _call(["bash", scripts() / "submit.sh", kind, *options, "--", *step.arguments], environment, cwd)
         if result.returncode:
-            raise UserError(f"sbatch refused {name}: {result.stderr.strip()} Check {scripts() / 'site.sh'}.")
-        jobs.append(result.stdout.strip().partition(";")[0])
+            settings = f"SWINVIT_{kind.upper()}_JOB and the settings beside it in {scripts() / 'site.sh'}"
+            raise UserError(f"sbatch refused {name}: {result.stderr.strip()} Check {settings}.")
+        jobs.append(result.stdout.strip().partition(";")[0])  # a cluster's name may follow the number
     return jobs
 
 
 def is_queued(job: str) -> bool:
-    """Pending or running. This asks squeue, since not every site has sacct."""
-    result = _call(["squeue", "--noheader", "--format=%i", f"--jobs={job}"])
+    """Whether the job is pending or running. This asks squeue, since not every site has sacct."""
+    result = _call(["squeue", "--noheader", "--format=%i", f"--jobs={job}"], own_environment())
     if result.returncode and "Invalid job id" not in result.stderr:
         raise UserError(f"squeue failed: {result.stderr.strip()} Try again.")
-    return bool(result.stdout.strip())
+    # Under SLURM_CLUSTERS there may also be a line that names each cluster.
+    return any(line[:1].isdecimal() for line in result.stdout.splitlines())
 
 
 def in_stages(arguments: Sequence[str], parts: int) -> list[Step]:
     """A command as arrays of `parts` tasks, followed by the command itself, which finds little left to do."""
-    stages = {"pack": ["scan", "merge", "hash", "write"], "transfer": ["sweep", "final"], "index": [""], "dedup": [""]}
-    on_gpus = arguments[0] in ("pretrain", "transfer", "evaluate")
-    if parts and arguments[0] not in stages:
-        raise UserError(f"{arguments[0]} cannot run as an array. Those that can: {', '.join(stages)}.")
-    arrays = [
-        Step([*arguments, f"--stage={stage}"] if stage else arguments, on_gpus, 1 if stage == "merge" else parts)
-        for stage in (stages[arguments[0]] if parts else [])
-    ]
+    command = arguments[0]
+    on_gpus = command in GPU_COMMANDS
+    if not parts:
+        return [Step(arguments, on_gpus)]
+    if command not in ARRAY_STAGES:
+        raise UserError(f"{command} cannot run as an array. Those that can: {', '.join(ARRAY_STAGES)}.")
+    arrays = []
+    for stage in ARRAY_STAGES[command]:
+        staged = [*arguments, f"--stage={stage}"] if stage else arguments
+        tasks = 1 if stage == "merge" else parts
+        arrays.append(Step(staged, on_gpus, tasks))
     return [*arrays, Step(arguments, on_gpus)]
+
+
+def refuse_output_inside_container(output: Path | None) -> None:
+    """A container's own disk may be writable, but other nodes cannot see it, and it is deleted when the job ends."""
+    if output is None or "SWINVIT_IN_CONTAINER" not in os.environ:
+        return
+    path = output.expanduser().resolve()
+    above = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    # Of two mounts at one place, the later hides the earlier.
+    mount = max(reversed(above), key=lambda mount: len(mount.mountpoint), default=None)
+    if mount is None or mount.mountpoint == "/" or mount.fstype == "tmpfs":
+        raise UserError(
+            f"{path} is inside this job's container, and would be lost with it. In site.sh, mount its disk: with "
+            "--container-mounts in SWINVIT_SRUN_OPTIONS, or with --bind in SWINVIT_CONTAINER."
+        )

@@ -107,6 +107,7 @@ class Ledger:
     def begin(self, stage: Stage) -> None:
         """Moves an outdated output aside. Nothing is deleted."""
         output = output_of(stage.arguments)
+        slurm.refuse_output_inside_container(output)
         if output and output.exists() and self._cannot_continue(stage, output):
             names = (output.with_name(f"{output.name}.outdated-{number}") for number in count(1))
             say(f"{output} is outdated, and is kept as {output.rename(next(n for n in names if not n.exists()))}.")
