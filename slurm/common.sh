@@ -1,9 +1,25 @@
 # shellcheck shell=bash
 # What job.sh and submit.sh share. Neither uses `set -u`, under which `module load` and `conda activate` can fail.
 
+readonly USER_ERROR=2  # the exit status of a mistake that running again would not mend
 readonly QUERY_ATTEMPTS=3 QUERY_PAUSE_SECONDS=10
 
 # ---- Settings and options ----
+
+refuse() {
+  echo "Error: $*" >&2
+  exit $USER_ERROR
+}
+
+# require_numbers NAME...: refuses a setting that is neither empty nor a whole number above zero.
+require_numbers() {
+  local name
+  for name in "$@"; do
+    if [[ ! ${!name} =~ ^([1-9][0-9]*)?$ ]]; then
+      refuse "$name is '${!name}'. Set it to a whole number above zero, with no unit, in $SWINVIT_SLURM_DIR/site.sh."
+    fi
+  done
+}
 
 # read_words NAME: puts a setting into the array `words`. A string is split at spaces, and an array is kept as it is.
 read_words() {

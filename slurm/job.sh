@@ -3,9 +3,8 @@
 # that will help. With `gpu` there is one rank for each GPU. srun starts the ranks itself, so signals reach them with no
 # launcher between. Slurm runs a copy of this file, so --scripts or SWINVIT_SLURM_DIR says where the others lie.
 
-# Exit statuses.
+# Exit statuses, besides USER_ERROR of common.sh.
 readonly FAILED=1
-readonly USER_ERROR=2   # running again would not mend it
 readonly OUTAGE=69      # remote storage has stopped answering
 readonly STOPPED=75     # left early as it was asked to, and the same command continues
 readonly TIMED_OUT=124  # from `timeout`
@@ -24,11 +23,6 @@ readonly RANK_SCRIPT='
 export RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=$SLURM_NTASKS
 unset LOCAL_WORLD_SIZE
 exec "$@"'
-
-refuse() {
-  echo "Error: $*" >&2
-  exit $USER_ERROR
-}
 
 # ---- The command ----
 
@@ -67,6 +61,7 @@ count_ranks() {
   if [[ $kind == cpu ]]; then
     return
   fi
+  require_numbers SWINVIT_RANKS_PER_NODE
   nodes=$SLURM_JOB_NUM_NODES
   description=$(describe_job "$job") || exit $FAILED
   gpus=$(gpus_per_node "$description")
@@ -333,7 +328,7 @@ main() {
   job=$(own_job)
   restarts=${SLURM_RESTART_COUNT:-0}
   warned=false
-  source "$SWINVIT_SLURM_DIR/common.sh" || exit $USER_ERROR
+  source "$SWINVIT_SLURM_DIR/common.sh" || exit $FAILED
   trap pass_on_warning USR1  # --signal=B:USR1@N warns only this script
   # shellcheck source=site.sh
   source "$site"

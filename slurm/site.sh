@@ -8,8 +8,8 @@
 # export SBATCH_ACCOUNT=my-project
 # export SBATCH_GPUS_PER_NODE=8
 
-# GPU jobs take whole nodes. Where the site forbids --exclusive or --mem=0, set SBATCH_GPUS_PER_NODE above, and use these
-# four lines with your nodes' numbers. The first cancels the --exclusive in the scripts' headers.
+# GPU jobs take whole nodes. Where the site forbids --exclusive or --mem=0, set SBATCH_GPUS_PER_NODE above, and use
+# these four lines with your nodes' numbers. The first cancels the --exclusive in the scripts' headers.
 # export SBATCH_EXCLUSIVE=oversubscribe
 # export SBATCH_CPUS_PER_GPU=12
 # export SBATCH_MEM_PER_NODE=480G
@@ -25,9 +25,10 @@
 : "${SWINVIT_CPU_MEMORY_GB=64}"
 : "${SWINVIT_CPU_JOB=--nodes=1 --time=4:00:00}"  # their other sbatch options
 
-# To run in a container that has swinvit installed, set one of these, and mount the disks of your data and runs:
+# To run in a container that has swinvit installed, set the first of these for Apptainer, or the second for Pyxis.
+# Mount the disks of your data and runs.
 # SWINVIT_CONTAINER="apptainer exec --nv --bind /data,/scratch /images/swinvit.sif"
-# SWINVIT_SRUN_OPTIONS="--container-image=/images/swinvit.sqsh --container-mounts=/data:/data,/scratch:/scratch"  # Pyxis
+# SWINVIT_SRUN_OPTIONS="--container-image=/images/swinvit.sqsh --container-mounts=/data:/data,/scratch:/scratch"
 : "${SWINVIT_CONTAINER=}"
 : "${SWINVIT_SRUN_OPTIONS=}"
 

@@ -83,6 +83,7 @@ at_most() {
 
 ask_for_cores_and_memory() {
   local node_cores node_megabytes
+  require_numbers SWINVIT_CPU_CORES SWINVIT_CPU_MEMORY_GB
   read -r node_cores node_megabytes <<< "$(largest_node)"
   if [[ -n $SWINVIT_CPU_CORES ]]; then
     defaults+=("--cpus-per-task=$(at_most "$SWINVIT_CPU_CORES" "$node_cores")")

@@ -172,6 +172,11 @@ def test_a_cpu_stage_goes_to_its_own_partition_and_fits_its_nodes(site):
     assert sorted(seen["arguments"][2:] for seen in site.reports()) == [[], ["--part=0/2"], ["--part=1/2"]]
 
 
+def test_a_size_with_a_unit_is_refused_by_name(site):
+    with pytest.raises(AssertionError, match="SWINVIT_CPU_MEMORY_GB is '64G'. Set it to a whole number"):
+        site.swinvit("submit", "audit", "data", SWINVIT_CPU_MEMORY_GB="64G")
+
+
 @pytest.mark.parametrize(("export", "from_user"), [("NONE", None), ("FROM_USER", "a b")])
 def test_every_kind_of_job_runs_without_the_shells_environment(site, transfer_job, export, from_user):
     site.configure(f"export SBATCH_EXPORT={export}")
