@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from swinvit.data.dataset import SAMPLE, Dataset, Shard, Strings
+from swinvit.data.dealing import Hand
+from swinvit.data.lanes import read_rounds
 from swinvit.data.order import Order, split_evenly
-from swinvit.data.reader import Reader, read_steps
+from swinvit.data.reader import Reader
 
 
 def synthetic(counts, mean_bytes=110_000, classes=21_841):
@@ -31,24 +33,23 @@ class TracingReader(Reader):
         return [size for _, size in request.samples]  # in place of the bytes
 
 
-def trace_epoch(dataset, ranks, batch_size=4096):
-    """One epoch of the real reader on every rank. It includes the read-ahead into the next."""
+def trace_epoch(dataset, ranks, workers=1, batch_size=4096):
+    """One epoch of the real reader in every worker of every rank. It includes the read-ahead into the next."""
     order, reader = Order(dataset, None, batch_size, 0, 512, 6.0), TracingReader(dataset)
     seen, steps, buffered = np.zeros(len(dataset), np.uint8), set(), 0
     for share in split_evenly(range(batch_size), ranks, 2):
-        reader_of_rank, rows, used = TracingReader(dataset), [], 0
-        batches = read_steps(reader_of_rank, order, share, 0)
-        lanes = order.lanes_over(share)
-        for step in range(order.steps_per_epoch):
-            rows += [row for row, _ in next(batches)]
-            if step % 97 == 0:
-                waiting = sum(lane.held for lane in batches.gi_frame.f_locals["lanes"])
-                used = max(used, waiting * order.sample_bytes / len(lanes))
-        batches.close()
+        rows, held = [], np.zeros(order.steps_per_epoch)
+        for worker in range(workers):
+            one_step_each = (range(step, step + 1) for step in range(order.steps_per_epoch))
+            rounds = read_rounds(reader, Hand(order, share, worker, workers), one_step_each)
+            for step, samples in enumerate(rounds):
+                rows += [sample.row for sample in samples]
+                if step % 97 == 0:
+                    for lane in rounds.gi_frame.f_locals["lanes"]:
+                        held[step] += len(lane.ready) + sum(len(part.rows) for part, _ in lane.coming)
         np.add.at(seen, rows, 1)
         steps.add(len(rows) / len(share))
-        reader.lengths.extend(reader_of_rank.lengths)
-        buffered = max(buffered, used)
+        buffered = max(buffered, held.max() * order.sample_bytes / len(order.lanes_over(share)))
     return {
         "most times seen": int(seen.max()),
         "left over": int((seen == 0).sum()),

@@ -1,9 +1,13 @@
-"""Decoded uint8 batches on the device: one rank's share of each training step, or the rows of an evaluation."""
+"""Decoded uint8 batches on the device: one rank's share of each training step, or the rows of an evaluation.
 
+Workers decode in rounds. A round is one batch, or as many as it takes to give every worker a fair number of images.
+"""
+
+import math
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,20 +16,21 @@ from torch import Tensor
 
 from swinvit.data.corpus import Corpus
 from swinvit.data.crops import CROP_DRAWS, evaluation_crop, training_crop
-from swinvit.data.dataset import blocks
+from swinvit.data.dealing import Hand
 from swinvit.data.decode import BadImage
+from swinvit.data.lanes import Sample, read_rounds
 from swinvit.data.normalization import normalize
 from swinvit.data.order import split_evenly
 from swinvit.data.randomness import key, uniform
-from swinvit.data.reader import Reader, read_steps
+from swinvit.data.reader import Reader
 from swinvit.data.ring import PixelRing
-from swinvit.data.workers import interleave, new_pixels
+from swinvit.data.workers import in_rounds
 from swinvit.errors import UserError
 from swinvit.processes import usable_cores
 from swinvit.recipe.preprocessing import Preprocessing
 
 MAX_STAND_INS = 20
-MAX_DEFAULT_WORKERS = 12
+IMAGES_A_ROUND = 16  # for each worker; with fewer, one image more or less would leave cores waiting
 
 
 class Decoded(NamedTuple):
@@ -34,48 +39,62 @@ class Decoded(NamedTuple):
     bad: list[tuple[int, str]]  # the rows that were replaced, and why
 
 
-class _Part(NamedTuple):
-    """What a worker reports of its share of a step. The pixels are in the ring."""
+class _Crop(NamedTuple):
+    """What a worker reports of a sample. Its pixels are in the ring."""
 
-    rows: np.ndarray
+    step: int
+    position: int
+    row: int
     bad: list[tuple[int, str]]
 
 
 def default_workers(device: torch.device, ranks_sharing_cores: int = 1) -> int:
-    """On a CPU the model wants every core itself."""
-    return min(MAX_DEFAULT_WORKERS, max(1, usable_cores() // ranks_sharing_cores - 1)) if device.type == "cuda" else 0
+    """Every core but the one that drives the GPU. On a CPU the model wants them all itself."""
+    if device.type != "cuda":
+        return 0
+    return max(1, usable_cores() // ranks_sharing_cores - 1)
 
 
-def _decode_steps(corpus: Corpus, positions: range, steps: range, ring: PixelRing, offset: int) -> Iterator[_Part]:
-    recipe, reader = corpus.recipe, corpus.reader
-    with closing(read_steps(reader, corpus.order, positions, steps.start)) as encoded:
-        for step, samples in zip(steps, encoded):
-            size = corpus.schedule.image_size(step)
-            draws = uniform(key(recipe.train.seed, "crop", step), positions, CROP_DRAWS).tolist()
-            pixels = ring.of_step(step, size).numpy()[offset:]
-            batch = _Part(np.array([row for row, _ in samples]), [])
-            for i, (first_choice, data) in enumerate(samples):
-                for attempt in range(1, MAX_STAND_INS + 1):
-                    try:
-                        pixels[i] = training_crop(data, recipe.augment, draws[i], size)
-                        break
-                    except BadImage as error:
-                        batch.bad.append((int(batch.rows[i]), str(error)))
-                        batch.rows[i] = corpus.order.stand_in(first_choice, attempt)
-                        (data,) = reader.read(batch.rows[i : i + 1])
-                else:
-                    where = corpus.dataset.where(first_choice)
-                    raise UserError(
-                        f"{MAX_STAND_INS} images in a row are undecodable, from {where}. Run `swinvit audit`."
-                    )
-            yield batch
+def _batches_a_round(batch_size: int, workers: int) -> int:
+    return math.ceil(IMAGES_A_ROUND * workers / batch_size) if workers > 1 else 1
 
 
-def _worker_shares(corpus: Corpus, positions: range, workers: int) -> list[range]:
-    """Cut between lanes, since two workers in one lane would each read all of it."""
-    lanes, starts = corpus.order.lanes_over(positions), corpus.order.lane_starts
-    parts = split_evenly(lanes, max(1, min(workers, len(lanes))))
-    return [range(max(positions.start, starts[p.start]), min(positions.stop, starts[p.stop])) for p in parts]
+def _cut(numbers: range, length: int) -> Iterator[range]:
+    return (numbers[start : start + length] for start in range(0, len(numbers), length))
+
+
+def _crop_sample(corpus: Corpus, sample: Sample, draws: list[float], pixels: np.ndarray) -> _Crop:
+    """Writes into `pixels`. An undecodable image is replaced, by the same one on every layout."""
+    row, image = sample.row, sample.image
+    bad: list[tuple[int, str]] = []
+    for attempt in range(1, MAX_STAND_INS + 1):
+        try:
+            pixels[:] = training_crop(image, corpus.recipe.augment, draws, pixels.shape[-1])
+            return _Crop(sample.step, sample.position, row, bad)
+        except BadImage as error:
+            bad.append((row, str(error)))
+            row = corpus.order.stand_in(sample.row, attempt)
+            (image,) = corpus.reader.read(np.array([row]))
+    where = corpus.dataset.where(sample.row)
+    raise UserError(f"{MAX_STAND_INS} images in a row are undecodable, from {where}. Run `swinvit audit`.")
+
+
+def _decode_for_training(
+    corpus: Corpus, hand: Hand, steps: range, steps_a_round: int, ring: PixelRing
+) -> Iterator[list[_Crop]]:
+    with closing(read_rounds(corpus.reader, hand, _cut(steps, steps_a_round))) as rounds:
+        for samples in rounds:
+            by_step = defaultdict(list)
+            for sample in samples:
+                by_step[sample.step].append(sample)
+            crops = []
+            for step, of_step in by_step.items():
+                positions = [sample.position for sample in of_step]
+                all_draws = uniform(key(corpus.recipe.train.seed, "crop", step), positions, CROP_DRAWS).tolist()
+                pixels = ring.batch(step, corpus.schedule.image_size(step)).numpy()
+                for sample, draws in zip(of_step, all_draws):
+                    crops.append(_crop_sample(corpus, sample, draws, pixels[sample.position - hand.positions.start]))
+            yield crops
 
 
 def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterator[Decoded]:
@@ -96,42 +115,59 @@ def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterato
 def load_steps(
     corpus: Corpus, positions: range, steps: range, workers: int, device: torch.device
 ) -> Generator[Decoded, None, None]:
-    shares = _worker_shares(corpus, positions, workers)
-    ring = PixelRing(len(positions), corpus.recipe.data.image_size)
-    producers = [partial(_decode_steps, corpus, share, steps, ring, share.start - positions.start) for share in shares]
+    count, steps_a_round = max(1, workers), _batches_a_round(len(positions), workers)
+    ring = PixelRing(steps_a_round, len(positions), corpus.recipe.data.image_size)
+    hands = [Hand(corpus.order, positions, worker, count) for worker in range(count)]
+    producers = [partial(_decode_for_training, corpus, hand, steps, steps_a_round, ring) for hand in hands]
 
-    def joined(step: int) -> Decoded:
-        parts = list(islice(reports, len(shares)))
-        pixels = ring.copy_to(device, step, corpus.schedule.image_size(step))
-        rows = np.concatenate([part.rows for part in parts])
-        return Decoded(pixels, rows, [fault for part in parts for fault in part.bad])
+    def joined(rounds: Iterator[list[list[_Crop]]]) -> Iterator[Decoded]:
+        for of_round, reports in zip(_cut(steps, steps_a_round), rounds):
+            crops = sorted(crop for report in reports for crop in report)
+            for number, step in enumerate(of_round):
+                of_step = crops[number * len(positions) : (number + 1) * len(positions)]
+                pixels = ring.copy_to(device, step, corpus.schedule.image_size(step))
+                rows = np.array([crop.row for crop in of_step])
+                yield Decoded(pixels, rows, [fault for crop in of_step for fault in crop.bad])
 
-    with closing(ring), closing(interleave(producers, in_process=not workers, pin=False)) as reports:
-        batches = map(joined, steps)
+    with closing(ring), closing(in_rounds(producers, in_process=not workers)) as rounds:
+        batches = joined(rounds)
         yield from _one_step_ahead(batches, device) if device.type == "cuda" else batches
 
 
-def _decode_for_evaluation(reader: Reader, chunks: list[np.ndarray], inputs: Preprocessing) -> Iterator[Tensor]:
-    for rows in chunks:
-        pixels = new_pixels(len(rows), inputs.size)
-        for i, data in enumerate(reader.read(rows)):
+def _decode_for_evaluation(
+    reader: Reader, rows: np.ndarray, stretches: list[range], inputs: Preprocessing, ring: PixelRing
+) -> Iterator[None]:
+    """A stretch is this worker's indices into `rows` for one round."""
+    for stretch in stretches:
+        for index, image in zip(stretch, reader.read(rows[stretch.start : stretch.stop])):
+            batch, position = divmod(index, ring.images)
             try:
-                pixels.numpy()[i] = evaluation_crop(data, inputs)
+                ring.batch(batch, inputs.size).numpy()[position] = evaluation_crop(image, inputs)
             except BadImage as error:
                 raise UserError(
-                    f"Cannot decode {reader.dataset.where(rows[i])}: {error}. A score without it would not be "
+                    f"Cannot decode {reader.dataset.where(rows[index])}: {error}. A score without it would not be "
                     "comparable, so restore it. `swinvit audit` lists all such images."
                 ) from None
-        yield pixels
+        yield
 
 
 def load_rows(
     reader: Reader, rows: np.ndarray, inputs: Preprocessing, batch_size: int, workers: int, device: torch.device
 ) -> Iterator[Tensor]:
     """Each row once, in order, normalised, with no padding."""
-    chunks = [rows[block] for block in blocks(len(rows), batch_size)]
-    count = max(1, min(workers, len(chunks)))
-    producers = [partial(_decode_for_evaluation, reader, chunks[worker::count], inputs) for worker in range(count)]
-    with closing(interleave(producers, in_process=not workers, pin=device.type == "cuda")) as batches:
-        for pixels in batches:
-            yield normalize(pixels.to(device, non_blocking=True), inputs.mean, inputs.std)
+    if not len(rows):
+        return
+    batch_size = min(batch_size, len(rows))
+    workers = min(workers, math.ceil(len(rows) / IMAGES_A_ROUND))
+    count, batches_a_round = max(1, workers), _batches_a_round(batch_size, workers)
+    ring = PixelRing(batches_a_round, batch_size, inputs.size)
+    all_rounds = list(_cut(range(len(rows)), batches_a_round * batch_size))
+    by_worker = zip(*(split_evenly(of_round, count) for of_round in all_rounds))
+    producers = [partial(_decode_for_evaluation, reader, rows, list(each), inputs, ring) for each in by_worker]
+    with closing(ring), closing(in_rounds(producers, in_process=not workers)) as rounds:
+        for of_round, _ in zip(all_rounds, rounds):
+            for batch in _cut(of_round, batch_size):
+                pixels = ring.copy_to(device, batch.start // batch_size, inputs.size)[: len(batch)]
+                yield normalize(pixels, inputs.mean, inputs.std)
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)  # taking the next round lets the workers overwrite this one
