@@ -12,6 +12,13 @@ class Region(nn.Module):
     """A part of a model that is compiled as one graph, and whose weights ZeRO-3 gathers together."""
 
 
+class LayerNorm(nn.LayerNorm):
+    """In the weights' precision, as a GPU's autocast has it. A CPU's would sum the weights' gradients in bf16."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
+
+
 class Mlp(nn.Module):
     def __init__(self, dim: int, ratio: float, dropout: float = 0.0) -> None:
         super().__init__()
@@ -66,8 +73,8 @@ class Block(Region):
         self, dim: int, attn: nn.Module, mlp_ratio: float, dropout: float, eps: float, layer_scale: float | None = None
     ) -> None:
         super().__init__()
-        self.norm1, self.attn = nn.LayerNorm(dim, eps), attn
-        self.norm2, self.mlp = nn.LayerNorm(dim, eps), Mlp(dim, mlp_ratio, dropout)
+        self.norm1, self.attn = LayerNorm(dim, eps), attn
+        self.norm2, self.mlp = LayerNorm(dim, eps), Mlp(dim, mlp_ratio, dropout)
         self.ls1, self.ls2 = (LayerScale(dim, layer_scale) if layer_scale else nn.Identity() for _ in range(2))
         self.kernel: Callable[..., Tensor] | None = None  # set from outside, where it has been checked
 

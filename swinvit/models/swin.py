@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from swinvit.kernels.windows import Windows, from_windows, logit_bias, relative_bias, to_windows
 from swinvit.models.attention import Attention
 from swinvit.models.encoder import Encoder, EncoderConfig
-from swinvit.models.layers import Block, Head, PatchEmbedding, Paths, Region, init_dense_layers
+from swinvit.models.layers import Block, Head, LayerNorm, PatchEmbedding, Paths, Region, init_dense_layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class WindowAttention(Attention):
 class PatchMerging(Region):
     def __init__(self, dim: int, eps: float) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(4 * dim, eps)
+        self.norm = LayerNorm(4 * dim, eps)
         self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -106,10 +106,10 @@ class Swin(Encoder):
         super().__init__()
         self.config, self.branches = config, 2 * sum(config.depth)
         self.feature_dim = config.dim << (len(config.depth) - 1)
-        self.patch_embed = PatchEmbedding(config.patch, config.dim, nn.LayerNorm(config.dim, config.norm_eps))
+        self.patch_embed = PatchEmbedding(config.patch, config.dim, LayerNorm(config.dim, config.norm_eps))
         self.pos_drop = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(Stage(config, stage) for stage in range(len(config.depth)))
-        self.norm = nn.LayerNorm(self.feature_dim, config.norm_eps)
+        self.norm = LayerNorm(self.feature_dim, config.norm_eps)
         head = Head(self.feature_dim, config.num_classes) if config.num_classes else nn.Identity()
         self.head = nn.ModuleDict({"fc": head})
         init_dense_layers(self, config.weight_init)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from swinvit.models.attention import Attention, Cache
-from swinvit.models.layers import Block, Head, init_dense_layers, sinusoids
+from swinvit.models.layers import Block, Head, LayerNorm, init_dense_layers, sinusoids
 
 EPS = 1e-5
 
@@ -24,7 +24,7 @@ class TokenEncoder(nn.Module):
         super().__init__()
         self.embed = TokenEmbedding(vocabulary, dim)
         self.blocks = nn.ModuleList(Block(dim, Attention(dim, heads), mlp_ratio, 0.0, EPS) for _ in range(depth))
-        self.norm = nn.LayerNorm(dim, EPS)
+        self.norm = LayerNorm(dim, EPS)
         init_dense_layers(self, "xavier")
 
     def forward(self, tokens: Tensor, valid: Tensor | None = None) -> Tensor:
@@ -38,7 +38,7 @@ class TokenEncoder(nn.Module):
 class DecoderBlock(Block):
     def __init__(self, dim: int, heads: int, mlp_ratio: float) -> None:
         super().__init__(dim, Attention(dim, heads), mlp_ratio, 0.0, EPS)
-        self.cross_norm, self.cross_attn = nn.LayerNorm(dim, EPS), Attention(dim, heads, cross=True)
+        self.cross_norm, self.cross_attn = LayerNorm(dim, EPS), Attention(dim, heads, cross=True)
 
     def forward(  # type: ignore[override]
         self, x: Tensor, memory: Tensor, mask: Tensor, memory_mask: Tensor | None, cache: Cache | None
@@ -55,7 +55,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.embed = TokenEmbedding(vocabulary, dim)
         self.blocks = nn.ModuleList(DecoderBlock(dim, heads, mlp_ratio) for _ in range(depth))
-        self.norm = nn.LayerNorm(dim, EPS)
+        self.norm = LayerNorm(dim, EPS)
         self.head = Head(dim, vocabulary)
         init_dense_layers(self, "xavier")
 

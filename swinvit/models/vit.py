@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from swinvit.models.attention import Attention
 from swinvit.models.encoder import Encoder, EncoderConfig
-from swinvit.models.layers import Block, Head, Mlp, PatchEmbedding, init_dense_layers, sinusoids
+from swinvit.models.layers import Block, Head, LayerNorm, Mlp, PatchEmbedding, init_dense_layers, sinusoids
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class AttentionPool(nn.Module):
         super().__init__()
         self.latent = nn.Parameter(torch.randn(1, 1, config.dim) * config.dim**-0.5)
         self.attn = Attention(config.dim, config.heads, cross=True)
-        self.norm = nn.LayerNorm(config.dim, config.norm_eps)
+        self.norm = LayerNorm(config.dim, config.norm_eps)
         self.mlp = Mlp(config.dim, config.mlp_ratio)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class ViT(Encoder):
             self.pos_columns = nn.Parameter(torch.randn(grid, dim // 2) * 0.02)
         self.pos_drop = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(self._block() for _ in range(config.depth))
-        self.norm = nn.LayerNorm(dim, config.norm_eps)
+        self.norm = LayerNorm(dim, config.norm_eps)
         if config.pool == "attention":
             self.attn_pool = AttentionPool(config)
         hidden: OrderedDict[str, nn.Module] = OrderedDict(fc=nn.Linear(dim, dim), act=nn.Tanh())
