@@ -82,14 +82,6 @@ def writing(path: Path, hidden: Path | None = None) -> Iterator[None]:
         raise OSError(number, os.strerror(number), str(path)) from None
 
 
-def require_room(path: Path, size: int) -> None:
-    """Fails now as writing `size` bytes at `path` would. Asking for the free space would overlook a quota."""
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=path.parent) as probe:
-            os.posix_fallocate(probe.fileno(), 0, size)
-
-
 def _cache_concerned(error: BaseException, place: Path | None) -> Cache | None:
     caches = _caches()
     holders = [cache for cache in caches if place and place.is_relative_to(cache.folder)]

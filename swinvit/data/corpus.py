@@ -88,9 +88,8 @@ def _validation(recipe: Recipe, reader: Reader, classes: list[str], selection: S
         address = str(Path(data.train) / HOLDOUT)
     if address is None or address == "none":
         return None
-    return Split.of(
-        Reader(open_dataset(address, "val", data.label_field, check=check), reader.cache), classes, "data.train"
-    )
+    dataset = open_dataset(address, "val", data.label_field, check=check, patience_minutes=data.patience_minutes)
+    return Split.of(Reader(dataset, reader.cache), classes, "data.train")
 
 
 def open_corpus(recipe: Recipe, check: bool = True) -> Corpus:
@@ -99,7 +98,7 @@ def open_corpus(recipe: Recipe, check: bool = True) -> Corpus:
     if data.train is None:
         raise UserError("The recipe names no data. Pass data.train=<packed folder, shards or class folders>.")
     exclusion_lists(data)  # refused at once, before any slow indexing
-    dataset = open_dataset(data.train, "train", data.label_field, data.index, check)
+    dataset = open_dataset(data.train, "train", data.label_field, data.index, check, data.patience_minutes)
     if captions and dataset.captions is None:
         raise UserError(f"{dataset.name} has no .txt members, which train.objective=caption needs.")
     if captions and (data.val or data.holdout):

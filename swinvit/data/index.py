@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.format import open_memmap
+from numpy.typing import DTypeLike
 
 from swinvit.console import track
 from swinvit.data.addresses import REDACTED, SCHEMES, is_remote, redact
@@ -59,6 +60,14 @@ def _stored_address(shard: Shard, folder: Path) -> str:
     return os.path.relpath(shard.address, folder) if together else shard.address
 
 
+def _new_column(path: Path, dtype: DTypeLike, length: int) -> np.memmap:
+    """Its room is taken at once, since a write through a memory map to a full disk is no error but a fatal SIGBUS."""
+    column = open_memmap(path, "w+", dtype, (length,))
+    with path.open("r+b") as file:
+        os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
+    return column
+
+
 def merge_parts(
     shards: Sequence[Shard], parts: Sequence[Path], folder: Path, classes: list[str] | None, label_field: str | None
 ) -> None:
@@ -75,11 +84,11 @@ def merge_parts(
 
     with atomic(folder) as partial:
         partial.mkdir()
-        table = open_memmap(partial / "samples.npy", "w+", SAMPLE, (total,))
+        table = _new_column(partial / "samples.npy", SAMPLE, total)
         columns = {
             column: Strings(
-                open_memmap(partial / f"{column}.npy", "w+", np.uint8, (size,)),
-                open_memmap(partial / f"{column}_ends.npy", "w+", np.int64, (total,)),
+                _new_column(partial / f"{column}.npy", np.uint8, size),
+                _new_column(partial / f"{column}_ends.npy", np.int64, total),
             )
             for column in ("keys", "captions")
             if (size := sum(head[column] for head in heads))

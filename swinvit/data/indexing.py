@@ -14,13 +14,12 @@ from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.download import PATIENCE_MINUTES, download
 from swinvit.data.index import MANIFEST, merge_parts, part_head, write_part
 from swinvit.data.scan import Scan, inner_tars, scan_shard
-from swinvit.disks import cache_home, require_room, writing
+from swinvit.disks import cache_home, writing
 from swinvit.errors import UserError
 from swinvit.files import digest, read_json, remove
 from swinvit.processes import ArrayTask, parallel_map
 
 MAX_OUTER_TARS = 16
-INDEX_OVERHEAD_BYTES = 1 << 16  # the columns' headers, and each file's last, partly used block
 
 
 def places(addresses: Sequence[str], label_field: str | None) -> list[Path]:
@@ -98,14 +97,6 @@ def scan_to_parts(
     return parts
 
 
-def merge_index(
-    shards: Sequence[Shard], parts: Sequence[Path], folder: Path, classes: list[str] | None, label_field: str | None
-) -> None:
-    """The merge writes through memory maps, where a full disk is no error but a fatal SIGBUS. So it checks first."""
-    require_room(folder, sum(part.stat().st_size for part in parts) + INDEX_OVERHEAD_BYTES)
-    merge_parts(shards, parts, folder, classes, label_field)
-
-
 def build_index(
     addresses: Sequence[str],
     folder: Path,
@@ -121,7 +112,7 @@ def build_index(
     shards = (task or ArrayTask()).share(list_shards(addresses))
     parts = scan_to_parts(shards, folder, label_field, patience_minutes)
     if task is None:
-        merge_index(shards, parts, folder, classes or classes_beside(addresses[0]), label_field)
+        merge_parts(shards, parts, folder, classes or classes_beside(addresses[0]), label_field)
         remove(_parts_folder(folder))
 
 

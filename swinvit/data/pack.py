@@ -14,8 +14,8 @@ from swinvit.data.classes import check_range, read_classes
 from swinvit.data.corpus import HOLDOUT
 from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.download import PATIENCE_MINUTES
-from swinvit.data.index import MANIFEST, write_part
-from swinvit.data.indexing import build_index, classes_beside, list_shards, merge_index, scan_to_parts
+from swinvit.data.index import MANIFEST, merge_parts, write_part
+from swinvit.data.indexing import build_index, classes_beside, list_shards, scan_to_parts
 from swinvit.data.pack_plan import PackOptions, hash_images, make_plan
 from swinvit.data.reader import Reader
 from swinvit.data.seekable import make_copy, needs_copy
@@ -83,7 +83,7 @@ def _finish(folder: Path, split: str, outputs: list[_Output], classes: list[str]
     described = {"name": split, "filenames": names, "shard_lengths": lengths, "num_samples": sum(lengths)}
     write_json(folder / "_info.json", {"name": folder.name, "splits": {split: described}})  # timm reads this
     shards = [Shard(str(output.shard), output.shard.name) for output in outputs]
-    merge_index(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, None)
+    merge_parts(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, None)
 
 
 def _claim(out: Path, request: dict[str, object]) -> None:

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from swinvit.data.index import write_part
-from swinvit.data.indexing import merge_index
+from swinvit.data.index import merge_parts, write_part
 from swinvit.data.shard_writer import Sample, write_shard
 from swinvit.data.sources import PACKED_INDEX
 from swinvit.disks import cache_home, explain
@@ -47,7 +46,7 @@ def write_arrays(folder: Path, images: np.ndarray, labels: Sequence[int], classe
     if not (folder / PACKED_INDEX).exists():
         shard, scan = write_shard(folder / "images-0.tar", samples())
         write_part(folder / ".part", shard, scan)
-        merge_index([shard], [folder / ".part"], folder / PACKED_INDEX, classes, None)
+        merge_parts([shard], [folder / ".part"], folder / PACKED_INDEX, classes, None)
     return str(folder)
 
 
