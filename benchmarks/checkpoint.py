@@ -11,12 +11,14 @@ import swinvit
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
 from swinvit.train.layout import Layout
+from swinvit.train.preparing import Prepared
 from swinvit.train.ranks import Ranks
 from swinvit.train.saving import Saver
 
 recipe = swinvit.load_recipe("vit_l16_21k", ["train.compile=false"])
 objective = build_objective(recipe, [str(label) for label in range(21_841)])
-engine = Engine(objective, recipe, Layout(0, False, "fp32", False), Ranks())
+layout = Layout(0, False, "fp32", False)
+engine = Engine(Prepared(objective, recipe, layout, Ranks()), recipe, layout, Ranks())
 inputs = torch.randn(1, 3, 224, 224), None, None, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1)
 steps = [seconds(lambda: engine.update([(inputs, True)], 1e-4)) for _ in range(3)]
 

@@ -19,6 +19,7 @@ from swinvit.processes import run_ranks
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
 from swinvit.train.layout import Layout
+from swinvit.train.preparing import Prepared
 from swinvit.train.ranks import join
 
 
@@ -41,7 +42,8 @@ def count():
         for micro_steps in (1, 4):
             objective = build_objective(recipe, ["a", "b"])
             parameters = sum(weight.numel() for weight in objective.parameters())
-            engine = Engine(objective, recipe, Layout(zero, False, "fp32", False, micro_steps), ranks)
+            layout = Layout(zero, False, "fp32", False, micro_steps)
+            engine = Engine(Prepared(objective, recipe, layout, ranks), recipe, layout, ranks)
             batches = [(objective.largest_inputs(2, 16, ranks.device), True)] * micro_steps
             for _ in range(2):
                 engine.update(batches, 1e-3)

@@ -1,7 +1,5 @@
 """python benchmarks/step.py: a whole fp32 training step on the CPU, beside timm with fused attention and fused AdamW."""
 
-from dataclasses import replace
-
 import timm
 import torch
 from common import best_of, show_rates
@@ -12,8 +10,9 @@ from swinvit.models.card import Card
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
-from swinvit.train.graphs import can_use_graphs
+from swinvit.train.graphs import with_micro_batch
 from swinvit.train.layout import Layout
+from swinvit.train.preparing import Prepared
 from swinvit.train.ranks import Ranks
 
 CASES = {"tiny_vit": 128, "tiny_swin": 128, "vit_s16_1k": 8, "swin_t_1k": 8}
@@ -22,8 +21,9 @@ CASES = {"tiny_vit": 128, "tiny_swin": 128, "vit_s16_1k": 8, "swin_t_1k": 8}
 def our_step(recipe, images, labels, classes, precision="fp32"):
     objective = build_objective(recipe, [str(label) for label in range(classes)])
     layout = Layout(0, False, precision, images.is_cuda, compiled=images.is_cuda)
-    layout = replace(layout, graphed=can_use_graphs(recipe, layout, range(len(images))))
-    engine = Engine(objective, recipe, layout, Ranks(device=images.device))
+    layout = with_micro_batch(layout, recipe, 1, recipe.train.batch_size)
+    ranks = Ranks(device=images.device)
+    engine = Engine(Prepared(objective, recipe, layout, ranks), recipe, layout, ranks)
     inputs = images, None, None, labels[:, None], torch.ones_like(labels)[:, None].float()
     return lambda: engine.update([(inputs, True)], 1e-4), objective.model.config
 

@@ -22,6 +22,7 @@ from swinvit.kernels.windows import Windows
 from swinvit.models.attention import Attention
 from swinvit.models.layers import Block, Path
 from swinvit.train import fusing
+from swinvit.train.choices import Choices
 from swinvit.train.layout import Layout
 from swinvit.train.ranks import Ranks
 from swinvit.train.regions import checkpoint_blocks, compile_blocks
@@ -142,7 +143,7 @@ def in_a_model(name, recipe, sizes):
         fusing.TOLERANCE["fp16"] = tolerance
         with redirect_stderr(io.StringIO()) as said:
             for candidate in fusing.candidates(model, recipe, layout, is_hopper=True):
-                fusing.fuse(candidate, layout, Ranks())
+                fusing.fuse(candidate, layout, Ranks(), Choices())
         in_use = [part.kernel is not None for part in model.modules() if hasattr(part, "kernel")]
         return {"said": said.getvalue().splitlines(), "in use": in_use}
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import swinvit
-from swinvit.train.graphs import Graphs, can_use_graphs
+from swinvit.train.graphs import Graphs, graph_obstacle
 from swinvit.train.layout import Layout
 
 
@@ -102,7 +102,13 @@ def test_weights_that_moved_are_refused_and_not_read_stale():
         (["model.dropout=0.1"], {}, 16, "dropout"),
     ],
 )
-def test_the_log_says_why_graphs_are_not_used(capsys, settings, layout, share, reason):
+def test_the_reason_why_graphs_are_not_used(settings, layout, share, reason):
     usual = {"zero": 1, "offload": False, "precision": "bf16", "on_gpu": True, "compiled": True}
-    used = can_use_graphs(swinvit.load_recipe("tiny_vit", settings), Layout(**usual | layout), range(share))
-    assert used == (reason is None) and (reason or "") in capsys.readouterr().err
+    recipe = swinvit.load_recipe("tiny_vit", [*settings, f"train.batch_size={2 * share}"])
+    obstacle = graph_obstacle(recipe, Layout(**usual | layout), 2)
+    assert reason in obstacle if reason else obstacle is None
+
+
+def test_ranks_with_unequal_shares_agree_on_graphs():
+    layout = Layout(1, False, "bf16", True, micro_steps=2, compiled=True)
+    assert "7 images" in graph_obstacle(swinvit.load_recipe("tiny_vit", ["train.batch_size=15"]), layout, 2)

@@ -41,6 +41,7 @@ RUNS["offload zero2"] = (2, "tiny_vit", ["parallel.zero=2", "parallel.offload=tr
 RUNS["offload zero3"] = (2, "tiny_vit", ["parallel.zero=3", "parallel.offload=true", ACCUMULATE])
 RUNS["compiled zero2"] = (2, "tiny_swin", ["parallel.zero=2", "train.compile=true"], "compiled")
 RUNS["compiled zero3"] = (2, "tiny_vit", ["parallel.zero=3", "train.compile=true", RECOMPUTE], "compiled")
+RUNS["compiled ddp"] = (2, "tiny_vit", ["train.compile=true"], "compiled")
 SAME_LOSSES = list(RUNS)
 for zero in range(4):
     stage = f"parallel.zero={zero}"
@@ -56,6 +57,15 @@ for zero in range(4):
     RUNS[f"muon zero{zero}"] = (2 + zero % 2, "tiny_vit_fast", [stage, *FAST])
     RUNS[f"held zero{zero}"] = (2, "tiny_vit", [stage, *WIDE], "held")
     RUNS[f"left zero{zero}"] = (2, "tiny_vit", [stage, "train.steps=2"], "left behind")
+    RUNS[f"step runs out zero{zero}"] = (2, "tiny_vit", [stage, "train.steps=4"], "step runs out")
+RUNS["trial runs out"] = (2, "tiny_vit", ["parallel.zero=1", "train.steps=4"], "trial runs out")
+RUNS["no headers"] = (2, "tiny_vit", ["train.compile=true"], "no headers")
+RUNS["timers"] = (2, "tiny_vit", ["parallel.zero=1", "train.steps=5"], "timers")
+RUNS["compiled wide ddp"] = (2, "tiny_vit", [*WIDE, "model.dim=768", "model.depth=2", "train.compile=true"], "compiled")
+RUNS["compiled wide zero1"] = (2, "tiny_vit", [*RUNS["compiled wide ddp"][2], "parallel.zero=1"], "compiled")
+for optimizer in ("adamw", "muon_all"):
+    RUNS[f"sent {optimizer}"] = (3, "tiny_vit", [*WIDE, "model.depth=1", f"optim.name={optimizer}"], "sent")
+RUNS["muon uneven ddp"] = (3, "tiny_swin_fast", FAST)
 for zero in (1, 2):
     RUNS[f"aligned zero{zero}"] = (2, "tiny_swin", [f"parallel.zero={zero}", "train.steps=2"], "misaligned")
 RUNS["muon blocks"] = (2, "tiny_vit_fast", ["parallel.zero=1", "optim.name=muon", *FAST])
@@ -228,3 +238,38 @@ def test_a_finished_run_leaves_no_tensors_behind(runs, zero):
 @pytest.mark.parametrize("zero", [1, 2])
 def test_zero_lays_every_weight_where_compiled_kernels_expect_it(runs, zero):
     assert runs.notes(f"aligned zero{zero}", 0) == []
+
+
+def test_muon_under_ddp_sends_two_bytes_a_parameter_more_than_adamw_at_most(runs):
+    adamw, muon = ([runs.notes(f"sent {name}", rank)[-1] for rank in range(3)] for name in ("adamw", "muon_all"))
+    assert adamw == pytest.approx([8 * 2 / 3] * 3, rel=0.1)  # a ring's all-reduce, which shows that the count is right
+    assert all(1.3 < with_muon - without <= 2.2 for with_muon, without in zip(muon, adamw))
+
+
+def test_ddp_does_not_cut_a_compiled_block_into_several_graphs(runs):
+    assert runs.notes("compiled wide ddp", 0) == runs.notes("compiled wide zero1", 0) != []
+
+
+def test_deepspeed_does_not_wait_for_the_device_to_time_it(runs):
+    assert len(series(runs.root / "timers")) == 5 and runs.notes("timers", 0) == []
+
+
+def test_a_rank_that_cannot_compile_is_named_by_all(runs):
+    for rank in (0, 1):
+        assert "on rank 1, main.c:1: fatal error: Python.h" in runs.notes("no headers", rank)[0]
+
+
+def test_a_trial_that_runs_out_on_one_rank_makes_all_go_smaller(runs):
+    (started,) = events(runs.root / "trial runs out", "started")
+    assert started["micro_batch_size"] == 4 and "a trial with 8 ran out of memory" in started["choices"][-1]
+    for rank in (0, 1):
+        assert runs.notes("trial runs out", rank)[:3] == [["trial", 8], ["trial", 4], ["step", 4]]
+    assert series(runs.root / "trial runs out") == pytest.approx(series(runs.alone("trial runs out")), abs=1e-4)
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_a_first_step_that_runs_out_is_taken_again_with_fewer_images(runs, zero):
+    name = f"step runs out zero{zero}"
+    assert [start["micro_batch_size"] for start in events(runs.root / name, "started")] == [8, 4]
+    assert len(series(runs.root / name)) == 4
+    assert series(runs.root / name) == pytest.approx(series(runs.alone(name)), abs=1e-4)

@@ -13,15 +13,20 @@ from test_transfer import assert_exports_agree
 
 import swinvit
 from swinvit.errors import UserError
-from swinvit.jobs.plan import peak_bytes
 from swinvit.models.layers import Block
-from swinvit.train import memory
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
 from swinvit.train.layout import Layout
+from swinvit.train.memory import peak_bytes, read_ahead_bytes
+from swinvit.train.preparing import Prepared
 from swinvit.train.ranks import Ranks
 
 CLASSES = [f"class{label}" for label in range(5)]
+
+
+def engine_for(objective, recipe, precision):
+    layout = Layout(0, False, precision, False)
+    return Engine(Prepared(objective, recipe, layout, Ranks()), recipe, layout, Ranks())
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "muon", "muon_all"])
@@ -97,8 +102,8 @@ def test_no_value_is_read_back_on_a_step_that_does_not_log(shapes, tmp_path):
     more = [*EVERYTHING_ON, "optim.name=muon", "ramp.stages=[{until: 0.9, patch_drop: 0.5}]"]
     recipe = swinvit.load_recipe("tiny_vit", small("tiny_vit", shapes / "packed", tmp_path, *more))
     corpus, objective = open_corpus(recipe), build_objective(recipe, CLASSES)
-    engine = Engine(objective, recipe, Layout(0, False, "fp32", False), Ranks())
-    on_meta = copy.deepcopy(engine._blank).to(meta)
+    engine = engine_for(objective, recipe, "fp32")
+    on_meta = copy.deepcopy(engine.prepared.blank).to(meta)
     reads = ["item", "tolist", "__bool__", "__float__", "__int__", "numpy", "cpu"]
     for step, decoded in enumerate(load_steps(corpus, share, range(8), 0, torch.device("cpu"))):
         on_meta(
@@ -117,9 +122,7 @@ def test_fp16_lowers_its_scale_until_the_gradient_fits_and_then_follows_fp32(sha
         "tiny_vit", small("tiny_vit", shapes, tmp_path, "optim.name=sgd", "train.batch_size=1")
     )
     inputs = torch.randn(8, 3, 32, 32), None, None, torch.zeros(8, 1, dtype=torch.long), torch.ones(8, 1)
-    engines = [
-        Engine(build_objective(recipe, CLASSES), recipe, Layout(0, False, p, False), Ranks()) for p in ("fp16", "fp32")
-    ]
+    engines = [engine_for(build_objective(recipe, CLASSES), recipe, p) for p in ("fp16", "fp32")]
     norms = [engines[0].update([(inputs, True)], 0.01)[1] for _ in range(8)]
     guard = engines[0].guard.read()
     assert (
@@ -129,23 +132,6 @@ def test_fp16_lowers_its_scale_until_the_gradient_fits_and_then_follows_fp32(sha
     )
     expected = [engines[1].update([(inputs, True)], 0.01)[1] for _ in range(8 - int(guard["skipped"]))]
     torch.testing.assert_close([norm for norm in norms if norm.isfinite()], expected, rtol=0.01, atol=0)
-
-
-def test_auto_finds_the_largest_micro_batch_that_fits():
-    assert memory.largest_that_fits(128, 2, lambda count: True) == 128
-    assert memory.largest_that_fits(128, 2, lambda count: count <= 50) == 44
-    with pytest.raises(UserError, match="Not even 2 images fit"):
-        memory.largest_that_fits(128, 2, lambda count: False)
-    recipe = swinvit.load_recipe("tiny_vit")
-    objective = build_objective(recipe, CLASSES)
-
-    def running_out(module, inputs):
-        if len(inputs[0]) > 5:
-            raise torch.OutOfMemoryError
-
-    objective.model.norm.register_forward_pre_hook(running_out)
-    fits = memory.trial(objective, recipe, Layout(0, False, "fp32", False), torch.device("cpu"), 1000)
-    assert memory.largest_that_fits(16, 1, fits) == 4
 
 
 @pytest.mark.parametrize("checkpointing", [0, 2, "selective", 1])
@@ -204,7 +190,7 @@ def test_a_timm_resnet_trains_in_the_same_loop(shapes, tmp_path):
 def test_under_bf16_every_block_is_given_the_residual_precision_that_the_recipe_asks_for(name, fp32_residual):
     recipe = swinvit.load_recipe(name, [f"train.fp32_residual={fp32_residual}", "model.drop_path=0.1"])
     objective, seen = build_objective(recipe, CLASSES), set()
-    engine = Engine(objective, recipe, Layout(0, False, "bf16", False), Ranks())
+    engine = engine_for(objective, recipe, "bf16")
     for block in objective.modules():
         if isinstance(block, Block):
             block.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
@@ -222,7 +208,25 @@ def test_under_bf16_every_block_is_given_the_residual_precision_that_the_recipe_
     ],
 )
 def test_plans_memory_is_near_the_peaks_measured_on_an_h100(name, batch, zero, measured_gb):
-    recipe = swinvit.load_recipe(name)
+    """Those runs did not yet prepare a step ahead."""
+    recipe = swinvit.load_recipe(name, [f"train.batch_size={batch}"])
     with torch.device("meta"):
         objective = build_objective(recipe, [""] * 21_841)
-    assert peak_bytes(objective, recipe, zero, 1, 0, batch) / 1e9 == pytest.approx(measured_gb, rel=0.05)
+    planned = peak_bytes(objective, recipe, zero, 1, 0, batch) - read_ahead_bytes(recipe, batch, batch)
+    assert planned / 1e9 == pytest.approx(measured_gb, rel=0.05)
+
+
+def test_under_bf16_on_a_cpu_the_norms_gradients_are_as_exact_as_the_others():
+    torch.manual_seed(0)
+    model, images = (
+        swinvit.create_model("swin_tiny_patch4_window7_224", 5, depth=[2], heads=[3]),
+        torch.randn(4, 3, 224, 224),
+    )
+    exact = torch.autograd.grad(model(images).sum(), list(model.parameters()))
+    model.residual_dtype = torch.bfloat16
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = model(images).float().sum()
+    for (name, _), got, wanted in zip(
+        model.named_parameters(), torch.autograd.grad(loss, list(model.parameters())), exact
+    ):
+        assert (got - wanted).norm() <= 0.05 * wanted.norm() > 0, name

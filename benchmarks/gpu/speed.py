@@ -15,10 +15,10 @@ from gpu.setting import CLASSES, DEVICE, GPU, blank_objective, metrics_of, recip
 from gpu.turns import compile_our_blocks, free_memory, random_batch, wait_for_turn, wait_once_compiled
 from swinvit.data.corpus import open_corpus
 from swinvit.data.loader import load_steps
-from swinvit.jobs.plan import peak_bytes
 from swinvit.models.cost import TRAINING_FLOP_PER_MAC, macs
 from swinvit.train.hardware import device_name, peak_tflops
 from swinvit.train.launch import run_recipe
+from swinvit.train.memory import peak_bytes
 
 LOOP_CORES = 12
 FED = 0.95  # of the bare step's rate

@@ -10,13 +10,13 @@ import torch
 from swinvit.data.corpus import Corpus, open_corpus
 from swinvit.errors import UserError, nearest
 from swinvit.jobs.scheduled import check_tasks
-from swinvit.models.cost import activation_bytes
 from swinvit.recipe.schema import Recipe
 from swinvit.train.building import build_objective, with_weights_inputs
 from swinvit.train.hardware import PEAK_TFLOPS, peak_tflops
 from swinvit.train.layout import micro_steps_for, shares, unit_of
-from swinvit.train.memory import HEADROOM, largest_that_fits, optimizer_elements, state_bytes
+from swinvit.train.memory import HEADROOM, muon_elements, optimizer_elements, peak_bytes, state_bytes
 from swinvit.train.meter import Compute
+from swinvit.train.micro_batch import largest_that_fits
 from swinvit.train.objectives import Objective
 from swinvit.train.run_folder import RunFolder
 
@@ -53,30 +53,26 @@ def traffic(parameters: int, zero: int, micro_steps: int) -> tuple[int, int]:
     }[zero]
 
 
-def step_seconds(parameters: int, computing: float, zero: int, micro_steps: int, cluster: Cluster) -> float:
+def muon_traffic(matrices: int, zero: int, cluster: Cluster) -> float:
+    """Bytes that leave a node, or a GPU within one, after the backward pass. `matrices` counts Muon's elements.
+
+    Under DDP the results are all-gathered in bf16. Under ZeRO each rank sends its pieces in fp32, and gets bf16 back.
+    """
+    if zero == 0:
+        return 2 * matrices
+    senders = cluster.gpus_per_node if cluster.gpus > cluster.gpus_per_node else 1
+    return (4 + 2) * matrices * senders / cluster.gpus
+
+
+def step_seconds(
+    parameters: int, computing: float, zero: int, micro_steps: int, cluster: Cluster, matrices: int = 0
+) -> float:
     rate = 1e9 * (cluster.network_gb_s if cluster.gpus > cluster.gpus_per_node else cluster.nvlink_gb_s)
-    hidden, exposed = (sent * (1 - 1 / cluster.gpus) / rate for sent in traffic(parameters, zero, micro_steps))
+    seconds_a_byte = (1 - 1 / cluster.gpus) / rate
+    hidden, exposed = traffic(parameters, zero, micro_steps)
     cover = computing * (1 if zero == 3 else OVERLAP if zero == 2 else OVERLAP / micro_steps)
-    return computing + max(0.0, hidden - cover) + exposed
-
-
-def peak_bytes(
-    objective: Objective, recipe: Recipe, zero: int, world: int, checkpointing: int | str, micro: int
-) -> int:
-    train, weights = recipe.train, sum(weight.numel() for weight in objective.parameters())
-    precision = "bf16" if train.precision == "auto" else train.precision
-    half = precision != "fp32"
-    each = activation_bytes(
-        objective.model.config,
-        recipe.data.image_size,
-        half,
-        checkpointing,
-        fused_windows=train.fused_kernels and train.fused_windows,
-        half_residual=train.has_bf16_residual(precision),
-    )
-    # The backward pass keeps the weights that the forward pass used: a half-precision copy, or what ZeRO-3 gathered.
-    used = 2 * weights if half else 4 * weights * (zero == 3)
-    return sum(state_bytes(objective, recipe, zero, world, recipe.parallel.offload)) + used + micro * each
+    waiting = max(0.0, hidden * seconds_a_byte - cover)
+    return computing + waiting + (exposed + muon_traffic(matrices, zero, cluster)) * seconds_a_byte
 
 
 def _option(
@@ -89,10 +85,11 @@ def _option(
 
     micro = recipe.train.micro_batch_size
     if micro == "auto":
-        micro = largest_that_fits(share, unit_of(recipe), lambda count: count <= 2 or needs(count) <= room)
+        micro = largest_that_fits(share, unit_of(recipe), lambda count: needs(count) <= room)
     micro, parameters = min(micro, share), sum(weight.numel() for weight in objective.parameters())
     computing *= RECOMPUTE_COST.get(checkpointing) or 1 + 1 / 3 / int(checkpointing)
     computing *= max(1, min(share, SMALL_MICRO_BATCH) / micro)
+    micro_steps = micro_steps_for(recipe, cluster.gpus, micro)
     return {
         "zero": zero,
         "activation_checkpointing": checkpointing,
@@ -100,7 +97,7 @@ def _option(
         "state_gb": sum(state_bytes(objective, recipe, zero, cluster.gpus, recipe.parallel.offload)) / 1e9,
         "peak_gb": needs(micro) / 1e9,
         "fits": needs(micro) <= room,
-        "step_s": step_seconds(parameters, computing, zero, micro_steps_for(recipe, cluster.gpus, micro), cluster),
+        "step_s": step_seconds(parameters, computing, zero, micro_steps, cluster, muon_elements(objective, recipe)),
     }
 
 
@@ -136,7 +133,8 @@ def make_plan(recipe: Recipe, cluster: Cluster) -> dict[str, Any]:
 
     warnings = [] if own["fits"] else [f"The recipe's layout needs about {own['peak_gb']:.0f} GB, which does not fit."]
     parameters = sum(weight.numel() for weight in objective.parameters())
-    if (exposed := step_seconds(parameters, computing, own["zero"], 1, cluster) / computing - 1) > 0.25:
+    step_s = step_seconds(parameters, computing, own["zero"], 1, cluster, muon_elements(objective, recipe))
+    if (exposed := step_s / computing - 1) > 0.25:
         warnings.append(
             f"{share} images a GPU are too few to hide communication, which adds about {exposed:.0%}. Use fewer GPUs."
         )

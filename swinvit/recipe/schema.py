@@ -189,7 +189,7 @@ class Train(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is the launcher's choice if it made one, else bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile each block, which needs a C compiler. `auto` does so on a GPU, where there is one."""
+    """Compile each block, which needs a C compiler and Python's headers. `auto` does so on a GPU, if a trial works."""
     fused_windows: bool = True
     """On a GPU, run Swin's attention as one Triton kernel, once it has passed its check there."""
     fused_kernels: bool = True

@@ -1,8 +1,5 @@
 """From a recipe to its model, objective and layout."""
 
-import os
-import shutil
-
 import torch
 
 from swinvit.console import say
@@ -19,7 +16,7 @@ from swinvit.models.vit import ViT
 from swinvit.models.weights import load_model, read_preprocessing
 from swinvit.recipe.loading import with_settings
 from swinvit.recipe.schema import Recipe
-from swinvit.train.engine import launcher_settings
+from swinvit.train.launcher import Launched, read_launcher
 from swinvit.train.layout import Layout
 from swinvit.train.objectives import Classification, Objective
 
@@ -94,29 +91,31 @@ def build_objective(recipe: Recipe, classes: list[str]) -> Objective:
     return Captioning(model, recipe)
 
 
-def choose_layout(recipe: Recipe, device: torch.device) -> Layout:
-    """The recipe decides. Where it is silent, `accelerate launch` does."""
-    launched_zero, launched_precision, launched_offload = launcher_settings()
-    zero, on_gpu = recipe.parallel.zero, device.type == "cuda"
-    if zero is None:
-        zero = launched_zero or 0
-    elif launched_zero not in (None, zero):
-        say(f"Using the recipe's parallel.zero={zero}, not the launcher's stage {launched_zero}.")
+def _choose_precision(recipe: Recipe, launched: Launched, device: torch.device) -> str:
+    on_gpu = device.type == "cuda"
     has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
     precision: str = recipe.train.precision
     if precision == "auto":
-        precision = launched_precision or ("fp32" if not on_gpu else "bf16" if has_bf16 else "fp16")
+        precision = launched.precision or ("fp32" if not on_gpu else "bf16" if has_bf16 else "fp16")
+    elif launched.precision not in (None, precision):
+        say(f"Using the recipe's train.precision={precision}, not the launcher's {launched.precision}.")
     if precision == "fp16" and not on_gpu:
         raise UserError("fp16 needs a GPU. Set train.precision=fp32 or bf16.")
     if precision == "bf16" and not has_bf16:
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16. Set train.precision=fp16.")
+    return precision
+
+
+def choose_layout(recipe: Recipe, device: torch.device) -> Layout:
+    """The recipe decides. Where it is silent, `accelerate launch` does."""
+    on_gpu = device.type == "cuda"
+    launched, zero = read_launcher(recipe, on_gpu), recipe.parallel.zero
+    if zero is None:
+        zero = launched.zero or 0
+    elif launched.zero not in (None, zero):
+        say(f"Using the recipe's parallel.zero={zero}, not the launcher's stage {launched.zero}.")
     if recipe.parallel.offload and not zero:
         raise UserError("parallel.offload needs ZeRO. Set parallel.zero to 1, 2 or 3.")
-    compiler = os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++")
-    if recipe.train.compile is True and not shutil.which(compiler):
-        raise UserError(
-            f"train.compile needs {compiler}, which is not on PATH. Install it, or set train.compile=false."
-        )
-    compiled = recipe.train.compile is True or bool(recipe.train.compile and on_gpu and shutil.which(compiler))
-    offload = bool(zero) and (recipe.parallel.offload or launched_offload)
-    return Layout(zero, offload, precision, on_gpu, compiled=compiled)
+    offload = bool(zero) and (recipe.parallel.offload or launched.offload)
+    precision = _choose_precision(recipe, launched, device)
+    return Layout(zero, offload, precision, on_gpu, zero_tuning=launched.zero_tuning)

@@ -7,7 +7,7 @@ changes where the numbers lie and not what they are.
 import copy
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
@@ -18,35 +18,15 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import clear_environment
 from torch import Tensor, nn
 
-from swinvit.console import warn
 from swinvit.models.layers import Region
 from swinvit.recipe.schema import Recipe
 from swinvit.train.fragments import Fragment, Piece
-from swinvit.train.fusing import fuse_layers
-from swinvit.train.graphs import Graphs
 from swinvit.train.layout import Layout, bucket_elements
 from swinvit.train.muon import Orthogonalizer
 from swinvit.train.objectives import Objective
 from swinvit.train.optimizer import Guard, Update, parameter_groups
+from swinvit.train.preparing import Prepared
 from swinvit.train.ranks import TIMEOUT, Ranks, start_group
-from swinvit.train.regions import checkpoint_blocks, compile_blocks
-
-
-def launcher_settings() -> tuple[int | None, str | None, bool]:
-    """The ZeRO stage, precision and offloading that `accelerate launch` was told of."""
-    told = os.environ.get
-    for name, key in (("GRADIENT_ACCUMULATION_STEPS", "train.micro_batch_size"), ("GRADIENT_CLIPPING", "optim.clip")):
-        if told(f"ACCELERATE_{name}", "auto").lower() not in ("auto", "none", "1"):
-            warn(f"accelerate's {name.lower()} is not used; the recipe's {key} is.")
-    if told("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none") != "none" or told("ACCELERATE_USE_FSDP") == "true":
-        warn("accelerate's FSDP settings and DeepSpeed config file are not used; the recipe's `parallel` keys are.")
-    zero = int(told("ACCELERATE_DEEPSPEED_ZERO_STAGE", 2)) if told("ACCELERATE_USE_DEEPSPEED") == "true" else None
-    precision = told("ACCELERATE_MIXED_PRECISION", "no")
-    return (
-        zero,
-        precision if precision in ("bf16", "fp16") else None,
-        told("ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE") == "cpu",
-    )
 
 
 class _Plugin(DeepSpeedPlugin):
@@ -66,6 +46,7 @@ def _deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
         # That option replaces F.linear for the whole process, with one that adds the bias in place. Selective
         # activation checkpointing then adds it twice.
         zero["memory_efficient_linear"] = False
+    zero |= layout.zero_tuning
     if layout.offload:
         host = {"device": "cpu", "pin_memory": layout.on_gpu}
         zero |= {"offload_optimizer": host} | ({"offload_param": host} if layout.zero == 3 else {})
@@ -106,29 +87,25 @@ def _zero_fragments(zero: Any, names: dict[Tensor, str], stage: int, rank: int) 
     return zero.fp32_partitioned_groups_flat, fragments
 
 
+def _nothing() -> None:
+    pass
+
+
 class Engine:
-    def __init__(self, objective: Objective, recipe: Recipe, layout: Layout, ranks: Ranks) -> None:
-        self.objective, self.layout, self.ranks = objective.to(ranks.device).train(), layout, ranks
+    def __init__(self, prepared: Prepared, recipe: Recipe, layout: Layout, ranks: Ranks) -> None:
+        objective = prepared.objective
+        self.prepared, self.objective, self.layout, self.ranks = prepared, objective, layout, ranks
         self.batch_size = recipe.train.batch_size
         stored = objective.stored_tensors()
         self.names: dict[Tensor, str] = {t: name for name, t in stored.items() if isinstance(t, nn.Parameter)}
         self.shapes = {name: weight.shape for weight, name in self.names.items()}
         self.constants = {name: tensor.cpu() for name, tensor in stored.items() if name not in self.shapes}
-        self._blank = copy.deepcopy(objective, {id(w): nn.Parameter(w.to("meta")) for w in self.names})
         self.guard = Guard(layout.precision == "fp16", ranks.device)
         groups = parameter_groups(objective, recipe.optim)
         matrices = {self.names[w]: w.flatten(1).shape for g in groups if g["rule"] == "muon" for w in g["params"]}
         self.optimizer = Update(groups, recipe.optim, self.guard, recipe.train.ema)
         self.optimizer.grad_norm = lambda: self.backend.optimizer._global_grad_norm if layout.zero else self._norm
 
-        fuse_layers(objective.model, recipe, layout, ranks)
-        if recipe.train.has_bf16_residual(layout.precision):
-            objective.model.residual_dtype = torch.bfloat16
-        checkpoint_blocks(objective, recipe.parallel.activation_checkpointing)
-        if layout.compiled:
-            compile_blocks(objective, embedding=layout.zero < 3)  # stage 3 has hooks inside it
-        self.graphs = Graphs(objective.model) if layout.graphed else None
-        objective.forward = layout.autocast()(objective.forward)  # type: ignore[method-assign]
         self._prepare(recipe)
         if layout.zero:
             flat, self.fragments = _zero_fragments(self.backend.optimizer, self.names, layout.zero, ranks.rank)
@@ -180,23 +157,22 @@ class Engine:
             return f"ZeRO-{int(self.backend.zero_optimization_stage())}"
         return "DDP" if isinstance(self.backend, nn.parallel.DistributedDataParallel) else "single"
 
-    def _forward(self, inputs: tuple[Any, ...]) -> Tensor:
-        if self.graphs is None:
-            return self.backend(*inputs)
-        images, _, patches, *_ = inputs
-        with self.graphs.one_pass((images.shape, None if patches is None else patches.shape)):
-            return self.backend(*inputs)
-
-    def update(self, micro_batches: Iterable[tuple[tuple[Any, ...], bool]], lr: float) -> tuple[Tensor, Tensor]:
+    def update(
+        self, micro_batches: Iterable[tuple[tuple[Any, ...], bool]], lr: float, meanwhile: Callable[[], None] = _nothing
+    ) -> tuple[Tensor, Tensor]:
         """One optimiser step. Returns this rank's part of the global mean loss, and the gradient norm.
 
         A micro-batch that is not to be counted is only there to keep this rank in step with the others.
+        `meanwhile` is work for the host, which is done while the device is busy with the last forward pass.
         """
         self.optimizer.lr, scale, total = lr, self.guard.loss_scale, torch.zeros((), device=self.ranks.device)
         for number, (inputs, counted) in enumerate(micro_batches, 1):
             last = self.accelerator.sync_gradients = number == self.layout.micro_steps
             with nullcontext() if last or self.kind != "DDP" else self.backend.no_sync():
-                loss = self._forward(inputs) * (counted / self.batch_size)
+                with self.prepared.one_pass(inputs, self.layout.graphed):
+                    loss = self.backend(*inputs) * (counted / self.batch_size)
+                if last:
+                    meanwhile()
                 # The back ends average over ranks. Under DeepSpeed the last backward also takes the step.
                 options = {"scale_wrt_gas": False} if self.layout.zero else {}
                 self.accelerator.backward(loss * (scale * self.ranks.world), **options)
@@ -213,8 +189,7 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the weights and their state, so that a sweep in one process does not pile them up."""
-        if self.graphs:
-            self.graphs.forget()
+        self.prepared.forget_graphs()
         if self.layout.zero:
             self.backend.destroy()  # its hooks on the weights keep it alive in a way that no collection finds
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -226,8 +201,8 @@ class Engine:
 
     def replica(self, kind: str = "model") -> Objective:
         """A plain copy with whole weights, which a rank can run on its own. All ranks must ask for it."""
-        if self.graphs:
-            self.graphs.make_room()
+        if self.prepared.graphs:
+            self.prepared.graphs.make_room()
         sizes = [shape.numel() for shape in self.shapes.values()]
         flat = torch.zeros(sum(sizes), device=self.ranks.device)
         whole = dict(zip(self.shapes, flat.split(sizes)))
@@ -235,6 +210,6 @@ class Engine:
             whole[piece.name][piece.start : piece.start + piece.length] = values
         if self.layout.zero and self.ranks.world > 1:
             dist.all_reduce(flat)
-        blanks = self._blank.stored_tensors()
+        blanks = self.prepared.blank.stored_tensors()
         filled = {id(blanks[name]): nn.Parameter(whole[name].view(shape), False) for name, shape in self.shapes.items()}
-        return copy.deepcopy(self._blank, filled).eval()
+        return copy.deepcopy(self.prepared.blank, filled).eval()

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swinvit.console import say
 from swinvit.data.augment import Apply, apply_plainly, draw_augmentation
 from swinvit.models.encoder import Encoder
 from swinvit.models.layers import Block, Path, blocks_of
 from swinvit.models.swin import Swin
 from swinvit.models.vit import ViT
 from swinvit.recipe.schema import Recipe
+from swinvit.train.choices import Choices, first_fault
 from swinvit.train.layout import Layout
 from swinvit.train.ranks import Ranks
 
@@ -84,21 +84,22 @@ def augment_disagreement(apply: Apply, recipe: Recipe, size: int, device: torch.
 
 
 def _checked(
-    title: str, name: str, error_of: Callable[[Kernel], float], tolerance: float, ranks: Ranks
+    title: str, name: str, error_of: Callable[[Kernel], float], tolerance: float, ranks: Ranks, choices: Choices
 ) -> Kernel | None:
     """The kernel of that name, if it passes on every rank. Says which, and why not."""
-    kernel, error, fault = None, 0.0, None
-    try:
+    kernel, error = None, 0.0
+
+    def trial() -> str | None:
+        nonlocal kernel, error
         module, _, attribute = name.partition(":")
         kernel = getattr(import_module(module), attribute)
-        if (error := error_of(kernel)) > tolerance:
-            fault = f"the kernel is off by {error:.2g} on this device"
-    except Exception as raised:  # no Triton, no C compiler, an old GPU, too little shared memory
-        fault = str(raised)
-    if faults := [fault for fault in ranks.gather(fault) if fault is not None]:
-        say(f"{title} runs on the slower PyTorch reference: {faults[0]}")
+        error = error_of(kernel)
+        return f"the kernel is off by {error:.2g} on this device" if error > tolerance else None
+
+    if fault := first_fault(trial, ranks):
+        choices.fall_back(f"{title} runs on the slower PyTorch reference: {fault}")
         return None
-    say(f"{title} runs on the fused kernel, which is within {error:.1g} of the reference here.")
+    choices.note(f"{title} runs on the fused kernel, which is within {error:.1g} of the reference here.")
     return kernel
 
 
@@ -170,28 +171,28 @@ def candidates(model: Encoder, recipe: Recipe, layout: Layout, is_hopper: bool) 
     return found
 
 
-def fuse(candidate: Candidate, layout: Layout, ranks: Ranks) -> None:
+def fuse(candidate: Candidate, layout: Layout, ranks: Ranks, choices: Choices) -> None:
     if candidate.obstacle:
-        say(f"{candidate.title} runs on PyTorch's own kernels: {candidate.obstacle}.")
+        choices.note(f"{candidate.title} runs on PyTorch's own kernels: {candidate.obstacle}.")
         return
 
     def error_of(kernel: Kernel) -> float:
         return max(disagreement(case, kernel, layout, ranks.device) for case in candidate.cases)
 
-    kernel = _checked(candidate.title, candidate.kernel, error_of, TOLERANCE[layout.precision], ranks)
+    kernel = _checked(candidate.title, candidate.kernel, error_of, TOLERANCE[layout.precision], ranks, choices)
     for layer in candidate.layers:
         layer.kernel = kernel
 
 
-def fuse_layers(model: Encoder, recipe: Recipe, layout: Layout, ranks: Ranks) -> None:
+def fuse_layers(model: Encoder, recipe: Recipe, layout: Layout, ranks: Ranks, choices: Choices) -> None:
     if not (layout.on_gpu and recipe.train.fused_kernels):
         return
     is_hopper = all(ranks.gather(torch.cuda.get_device_capability(ranks.device)[0] == HOPPER))
     for candidate in candidates(model, recipe, layout, is_hopper):
-        fuse(candidate, layout, ranks)
+        fuse(candidate, layout, ranks, choices)
 
 
-def choose_augmentation(recipe: Recipe, ranks: Ranks) -> Apply:
+def choose_augmentation(recipe: Recipe, ranks: Ranks, choices: Choices) -> Apply:
     if not (ranks.device.type == "cuda" and recipe.train.fused_kernels):
         return apply_plainly
 
@@ -199,4 +200,4 @@ def choose_augmentation(recipe: Recipe, ranks: Ranks) -> Apply:
         return max(augment_disagreement(apply, recipe, size, ranks.device) for size in _image_sizes(recipe))
 
     name = "swinvit.data.fused_augment:apply_fused"
-    return _checked("Augmentation", name, error_of, AUGMENT_TOLERANCE, ranks) or apply_plainly
+    return _checked("Augmentation", name, error_of, AUGMENT_TOLERANCE, ranks, choices) or apply_plainly

@@ -11,6 +11,7 @@ a pool of memory, which is safe as long as every pass calls the regions in the o
 import gc
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,33 +19,35 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from swinvit.console import say
 from swinvit.data.order import split_evenly
 from swinvit.models.layers import Region
 from swinvit.recipe.schema import Recipe
-from swinvit.train.layout import Layout, unit_of
+from swinvit.train.layout import Layout, micro_steps_for, shares, unit_of
 
 AMPLE_MEMORY = 0.25  # of the GPU's; with this much free, validation has room beside the graphs
 
 
-def can_use_graphs(recipe: Recipe, layout: Layout, share: range) -> bool:
-    """For a rank with that share of the batch. Says why not, where they were asked for."""
-    if not (layout.on_gpu and recipe.train.cuda_graphs):
-        return False
+def graph_obstacle(recipe: Recipe, layout: Layout, world: int) -> str | None:
+    """Why a GPU cannot use graphs, if it cannot. The answer is the same on every rank."""
     if not layout.compiled:
-        obstacle = "the blocks are not compiled"
-    elif layout.zero == 3:
-        obstacle = "ZeRO-3 moves the weights"
-    elif recipe.parallel.activation_checkpointing:
-        obstacle = "they would hold memory that activation checkpointing is meant to free"
-    elif recipe.model.dropout or recipe.model.attention_dropout:
-        obstacle = "dropout would not repeat after a resume"
-    elif len({len(part) for part in split_evenly(share, layout.micro_steps, unit_of(recipe))}) > 1:
-        obstacle = f"{len(share)} images do not make {layout.micro_steps} equal micro-batches"
-    else:
-        return True
-    say(f"CUDA graphs are not used: {obstacle}.")
-    return False
+        return "the blocks are not compiled"
+    if layout.zero == 3:
+        return "ZeRO-3 moves the weights"
+    if recipe.parallel.activation_checkpointing:
+        return "they would hold memory that activation checkpointing is meant to free"
+    if recipe.model.dropout or recipe.model.attention_dropout:
+        return "dropout would not repeat after a resume"
+    for images in sorted({len(share) for share in shares(recipe, world)}):
+        if len({len(part) for part in split_evenly(range(images), layout.micro_steps, unit_of(recipe))}) > 1:
+            return f"{images} images do not make {layout.micro_steps} equal micro-batches"
+    return None
+
+
+def with_micro_batch(layout: Layout, recipe: Recipe, world: int, micro_batch_size: int) -> Layout:
+    """The layout with all that follows from that size: how many micro-batches, and whether they are replayed."""
+    layout = replace(layout, micro_steps=micro_steps_for(recipe, world, micro_batch_size))
+    wanted = layout.on_gpu and recipe.train.cuda_graphs
+    return replace(layout, graphed=wanted and graph_obstacle(recipe, layout, world) is None)
 
 
 class Recorder:

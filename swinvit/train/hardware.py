@@ -8,11 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import PackageNotFoundError, distributions, version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -48,7 +49,30 @@ def software() -> dict[str, Any]:
     return facts
 
 
-def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
+def shadowing_cudnn() -> Path | None:
+    """The folder of a cuDNN library that this process has loaded in place of the one that was installed with torch."""
+    wheels = [wheel for wheel in distributions() if (wheel.name or "").startswith("nvidia-cudnn-cu")]
+    own = {Path(str(wheel.locate_file("nvidia/cudnn/lib"))).resolve() for wheel in wheels}
+    if not own:
+        return None  # torch was built against the system's
+    with suppress(RuntimeError):  # it refuses an older one, but only after loading it
+        torch.backends.cudnn.version()
+    loaded = [Path(region.path) for region in psutil.Process().memory_maps()]
+    own_files = {library.resolve() for folder in own for library in folder.glob("libcudnn*")}
+    return next((path.parent for path in loaded if path.name.startswith("libcudnn") and path not in own_files), None)
+
+
+def cudnn_warnings(ranks: Ranks, hosts: list[str]) -> list[str]:
+    found = ranks.gather(shadowing_cudnn() if ranks.device.type == "cuda" else None)
+    first_hosts = {folder: host for folder, host in reversed(list(zip(found, hosts))) if folder}
+    return [
+        f"Preflight {host}: the cuDNN in {folder} is loaded in place of torch's own, which can halve attention's "
+        "speed. Unload its module, or take that folder out of LD_LIBRARY_PATH."
+        for folder, host in first_hosts.items()
+    ]
+
+
+def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     times = []
     for _ in range(4):
         began = time.perf_counter()
@@ -70,7 +94,7 @@ def _all_reduce_rate(ranks: Ranks, nodes: list[int]) -> float | None:
     for pair in pairs[::2] + pairs[1::2]:  # in two rounds of disjoint pairs
         group = dist.new_group(sorted(pair))
         if ranks.rank in pair:
-            seconds = _best_seconds(partial(dist.all_reduce, values, group=group), ranks.device)
+            seconds = best_seconds(partial(dist.all_reduce, values, group=group), ranks.device)
             rates.append(values.nbytes / seconds / 1e9)
             dist.destroy_process_group(group)
     return max(rates, default=None)
@@ -87,7 +111,7 @@ def preflight(corpus: Corpus, ranks: Ranks, precision: str, share: range, step: 
     size = sum(map(len, corpus.reader.read(np.asarray(rows))))
     own: dict[str, Any] = {
         "read_mb_s": size / (time.perf_counter() - began) / 1e6,
-        "matrix_tflops": 2 * side**3 / _best_seconds(lambda: matrix @ matrix, device) / 1e12,
+        "matrix_tflops": 2 * side**3 / best_seconds(lambda: matrix @ matrix, device) / 1e12,
         "all_reduce_gb_s": _all_reduce_rate(ranks, [names.index(host) for host in hosts]),
         "cores_per_rank": usable_cores() / ranks.sharing_cores,
     }
@@ -100,8 +124,8 @@ def preflight(corpus: Corpus, ranks: Ranks, precision: str, share: range, step: 
             f"Preflight {name}: "
             + ", ".join(f"{key} {value:.3g}" for key, value in lowest.items() if value is not None)
         )
-    for straggler in stragglers(nodes):
-        warn(straggler)
+    for warning in [*stragglers(nodes), *cudnn_warnings(ranks, hosts)]:
+        warn(warning)
     return nodes
 
 

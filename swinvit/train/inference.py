@@ -12,12 +12,17 @@ from swinvit.data.corpus import Split
 from swinvit.data.loader import default_workers, load_rows
 from swinvit.data.order import split_evenly
 from swinvit.data.reader import Reader
-from swinvit.errors import Diverged
+from swinvit.errors import Diverged, Outage
 from swinvit.models.encoder import Encoder
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.ranks import Ranks
+from swinvit.train.tf32 import products_in
 
 BATCH_PIXELS = {"cpu": 1 << 19, "cuda": 1 << 23}
+
+
+class OutageOnAllRanks(Outage):
+    """Every rank raises it at the same point, so they can still save together."""
 
 
 @dataclass(frozen=True)
@@ -26,20 +31,38 @@ class Runner:
     ranks: Ranks
     workers: int | None = None
     on_batch: Callable[[], None] = lambda: None
+    precision: str = "fp32"  # or tf32
 
-    @torch.no_grad()
-    def apply(self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray) -> np.ndarray:
-        """`function`'s result for each row, in order, on every rank."""
-        device, share = self.ranks.device, split_evenly(range(len(rows)), self.ranks.world)[self.ranks.rank]
+    def _apply_to_share(
+        self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray
+    ) -> list[np.ndarray]:
+        device = self.ranks.device
         workers = default_workers(device, self.ranks.sharing_cores) if self.workers is None else self.workers
-        batch_size, results = min(1024, max(1, BATCH_PIXELS[device.type] // self.inputs.size**2)), []
-        with Progress(f"Reading {reader.dataset.name}", len(share)) as progress:
-            for images in load_rows(reader, rows[share.start : share.stop], self.inputs, batch_size, workers, device):
+        batch_size = min(1024, max(1, BATCH_PIXELS[device.type] // self.inputs.size**2))
+        results = []
+        progress = Progress(f"Reading {reader.dataset.name}", len(rows))
+        with progress, torch.no_grad(), products_in(self.precision):
+            for images in load_rows(reader, rows, self.inputs, batch_size, workers, device):
                 result = function(images)
                 results.append((result.float() if result.is_floating_point() else result).cpu().numpy())
                 progress.advance(len(images))
                 self.on_batch()
-        return np.concatenate([part for parts in self.ranks.gather(results) for part in parts])
+        return results
+
+    def apply(self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray) -> np.ndarray:
+        """`function`'s result for each row, in order, on every rank."""
+        share = split_evenly(range(len(rows)), self.ranks.world)[self.ranks.rank]
+        own: list[np.ndarray] | Outage
+        try:
+            own = self._apply_to_share(function, reader, rows[share.start : share.stop])
+        except Outage as outage:
+            own = outage
+        results = []
+        for of_rank in self.ranks.gather(own):
+            if isinstance(of_rank, Outage):
+                raise OutageOnAllRanks(str(of_rank))
+            results += of_rank
+        return np.concatenate(results)
 
     def top_classes(self, model: Encoder, split: Split) -> np.ndarray:
         """[rows, up to 5], the likeliest first."""

@@ -11,19 +11,22 @@ import torch
 
 from swinvit import checkpoints
 from swinvit.console import say
-from swinvit.data.corpus import open_corpus
-from swinvit.errors import UserError
+from swinvit.data.addresses import is_remote
+from swinvit.data.corpus import Corpus, open_corpus
+from swinvit.errors import Outage, UserError
 from swinvit.files import remove
 from swinvit.processes import StopSignals
 from swinvit.recipe.schema import Recipe
 from swinvit.train import hardware
 from swinvit.train.building import build_objective, choose_layout, with_weights_inputs
-from swinvit.train.layout import shares
+from swinvit.train.layout import Layout, shares
 from swinvit.train.lock import Lock
 from swinvit.train.loop import train
 from swinvit.train.ranks import join
 from swinvit.train.run_folder import RunFolder
-from swinvit.train.session import Hooks, Place, Session
+from swinvit.train.running_out import StepOutOfMemory, known_too_large, prepare_to_go_smaller
+from swinvit.train.session import Hooks, Place, Session, Start
+from swinvit.train.votes import OUTAGE
 from swinvit.train.watchdog import Watchdog
 
 
@@ -58,68 +61,97 @@ def _announce(run: Session, resumed: bool) -> None:
             cwd=os.getcwd(),
             job=os.environ.get("SLURM_JOB_ID"),
             **facts,
+            choices=run.choices.sentences,
+            fallbacks=run.choices.fallbacks,
             software=hardware.software(),
             nodes=nodes,
             data=run.card.origin,
         )
 
 
-def run_recipe(recipe: Recipe, signals: StopSignals | None = None, hooks: Hooks | None = None) -> bool:
-    """Trains, or continues what `run.dir` holds. Returns whether the run is now complete."""
-    ranks, hooks, recipe = join(), hooks or Hooks(), with_weights_inputs(recipe)
-    layout, hosts = choose_layout(recipe, ranks.device), ranks.gather(socket.gethostname())
-    shares(recipe, ranks.world)
+def _take_folder(folder: RunFolder, corpus: Corpus, layout: Layout, hooks: Hooks) -> Start:
+    """On rank 0, which holds the lock."""
+    recipe = corpus.recipe
+    checkpoint = folder.find_start(recipe, corpus.identity())
+    step = checkpoints.read_manifest(checkpoint)["step"] if checkpoint else 0
+    if step >= corpus.schedule.total and not checkpoints.list_checkpoints(folder.path):
+        raise UserError(f"run.branch_from is at step {step}, which is not before the end. Raise train.steps.")
+    folder.begin(recipe, step)
+    remove(folder.path / ".trouble")
+    if hooks.transfer_is_due:
+        hooks.transfer_is_due(folder.path)
+    return Start(checkpoint, step, known_too_large(folder, recipe, layout, join()))
+
+
+def _stall_seconds(corpus: Corpus) -> float:
+    """Waiting out an outage is no stall."""
+    recipe = corpus.recipe
+    datasets = [corpus.dataset, *([corpus.val.reader.dataset] if corpus.val else [])]
+    has_remote = any(is_remote(shard.address) for dataset in datasets for shard in dataset.shards)
+    return 60 * (recipe.run.stall_minutes + (recipe.data.patience_minutes if has_remote else 0))
+
+
+def _conclude(run: Session, reason: str | None) -> bool:
+    if reason is None:
+        if run.ranks.leads:
+            run.folder.record("finished", step=run.done)
+        say(f"Finished: {run.folder.path}")
+        return True
+    if run.ranks.leads:
+        run.folder.record("stopped", step=run.done, reason=reason)
+    message = f"Stopped by {reason} and saved at step {run.done}. The same command continues."
+    if reason == OUTAGE:
+        raise Outage(message)
+    say(message)
+    return False
+
+
+def _launch(corpus: Corpus, layout: Layout, hosts: list[str], signals: StopSignals, hooks: Hooks) -> bool | None:
+    """Returns whether the run is complete, or None if it ran out of memory and all ranks can try again."""
     gc.collect()  # an earlier run in this process is a cycle of objects that holds device memory
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
-    torch.use_deterministic_algorithms(recipe.train.deterministic)
-    corpus = ranks.leader_first(lambda: open_corpus(recipe, check=ranks.leads))
-    corpus.check_cache(len(set(hosts)))
+    recipe, ranks = corpus.recipe, join()
     objective = build_objective(recipe, corpus.classes)
     folder = RunFolder(Path(recipe.run.dir or "").expanduser())
     lock = Lock(folder.path)
-
     with ExitStack() as held:
 
-        def take_folder() -> tuple[Path | None, int, Path]:
+        def lock_and_take() -> Start:
             held.enter_context(lock)
-            checkpoint = folder.find_start(recipe, corpus.identity())
-            start = checkpoints.read_manifest(checkpoint)["step"] if checkpoint else 0
-            if start >= corpus.schedule.total and not checkpoints.list_checkpoints(folder.path):
-                raise UserError(f"run.branch_from is at step {start}, which is not before the end. Raise train.steps.")
-            folder.begin(recipe, start)
-            remove(folder.path / ".trouble")
-            if hooks.transfer_is_due:
-                hooks.transfer_is_due(folder.path)
-            return checkpoint, start, folder.path / ".trouble" / uuid.uuid4().hex
+            return _take_folder(folder, corpus, layout, hooks)
 
-        checkpoint, start, reports = ranks.on_leader(take_folder)
-        if start >= corpus.schedule.total:
-            say(f"{folder.path} is complete, at step {start}.")
+        start = ranks.on_leader(lock_and_take)
+        if start.step >= corpus.schedule.total:
+            say(f"{folder.path} is complete, at step {start.step}.")
             return True
-        if recipe.run.stop_at and start >= recipe.run.stop_at:
+        if recipe.run.stop_at and start.step >= recipe.run.stop_at:
             raise UserError(f"{folder.path} has reached run.stop_at={recipe.run.stop_at}. Raise or remove it.")
-        watchdog = Watchdog(folder, reports, ranks.rank, hosts, 60 * recipe.run.stall_minutes)
+        reports = folder.path / ".trouble" / ranks.on_leader(lambda: uuid.uuid4().hex)
+        watchdog = Watchdog(folder, reports, ranks.rank, hosts, _stall_seconds(corpus))
         held.callback(watchdog.stopped.set)
-        try:
-            run = Session(
-                corpus,
-                objective,
-                layout,
-                Place(ranks, folder, watchdog, signals or StopSignals(), lock.check),
-                checkpoint,
-                hooks,
-            )
-            _announce(run, resumed=bool(checkpoint and checkpoint.is_relative_to(folder.path)))
-            reason = train(run)
+        with watchdog.explaining():
+            run = Session(corpus, objective, layout, Place(ranks, folder, watchdog, signals, lock.check), start, hooks)
+            _announce(run, resumed=bool(start.checkpoint and start.checkpoint.is_relative_to(folder.path)))
+            try:
+                reason = train(run)
+            except StepOutOfMemory:
+                prepare_to_go_smaller(run)
+                return None
             run.close()
-        except Exception as error:
-            verdict = watchdog.explain(error)
-            raise verdict from error.__cause__ if verdict is error else None
-        if ranks.leads:
-            folder.record("stopped" if reason else "finished", step=run.done, **({"reason": reason} if reason else {}))
-    say(
-        f"Stopped by {reason} and saved at step {run.done}. The same command continues."
-        if reason
-        else f"Finished: {folder.path}"
-    )
-    return reason is None
+        return _conclude(run, reason)
+
+
+def run_recipe(recipe: Recipe, signals: StopSignals | None = None, hooks: Hooks | None = None) -> bool:
+    """Trains, or continues what `run.dir` holds. Returns whether the run is now complete."""
+    ranks, recipe = join(), with_weights_inputs(recipe)
+    layout = choose_layout(recipe, ranks.device)
+    shares(recipe, ranks.world)  # refuses a batch that is too small
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
+    torch.use_deterministic_algorithms(recipe.train.deterministic)
+    hosts = ranks.gather(socket.gethostname())
+    corpus = ranks.leader_first(lambda: open_corpus(recipe, check=ranks.leads))
+    corpus.check_cache(len(set(hosts)))
+    while True:
+        complete = _launch(corpus, layout, hosts, signals or StopSignals(), hooks or Hooks())
+        if complete is not None:
+            return complete
+        say("A step ran out of memory. Starting again with smaller micro-batches.")

@@ -1,6 +1,6 @@
 """How a recipe is laid over the ranks at hand. None of this changes what is computed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -21,6 +21,7 @@ class Layout:
     micro_steps: int = 1
     compiled: bool = False
     graphed: bool = False
+    zero_tuning: dict[str, int | bool] = field(default_factory=dict)  # from the user's DeepSpeed config file
 
     def autocast(self) -> torch.autocast:
         half = self.precision != "fp32"

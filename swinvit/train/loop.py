@@ -1,57 +1,62 @@
 """The training loop, for every objective and layout."""
 
-import time
-from collections.abc import Iterator
 from contextlib import closing
-from typing import Any
 
 import torch
 
-from swinvit.console import Progress
-from swinvit.data.batches import make_batch
-from swinvit.data.loader import Decoded, load_steps
-from swinvit.data.order import split_evenly
+from swinvit.console import Progress, warn
+from swinvit.data.loader import load_steps
 from swinvit.data.randomness import key
-from swinvit.train.layout import unit_of
+from swinvit.train.feed import Feed
+from swinvit.train.inference import OutageOnAllRanks
+from swinvit.train.running_out import StepOutOfMemory
 from swinvit.train.session import Session
-from swinvit.train.watchdog import READING
+from swinvit.train.votes import OUTAGE
 
 
-def micro_batches(run: Session, decoded: Decoded, step: int) -> Iterator[tuple[tuple[Any, ...], bool]]:
-    """The model's inputs, and whether they count: a rank that has run out of images repeats some, with no weight."""
-    unit = unit_of(run.recipe)
-    for positions in split_evenly(run.share, run.engine.layout.micro_steps, unit):
-        batch = make_batch(run.corpus, decoded, step, run.share, positions or run.share[:unit], run.apply_augmentation)
-        yield run.engine.objective.inputs(run.corpus, batch), bool(positions)
+def _after_step(run: Session, done: int, stop: str | None, save: bool) -> str | None:
+    """Validates, inspects and saves where that is due. Returns why to stop, if at all."""
+    settings, schedule = run.recipe.run, run.corpus.schedule
+    last = done == schedule.total
+    if last or schedule.is_multiple(done, settings.val_every):
+        try:
+            run.assess(done)
+        except OutageOnAllRanks as outage:
+            if last:
+                raise  # saving now would make the run complete without its final validation
+            warn(f"{outage} Step {done} has no validation.")
+            stop = OUTAGE
+    if schedule.is_multiple(done, settings.inspect_every) and stop != OUTAGE:
+        run.inspect(done)
+    if last or stop or save or run.checkpoint_is_due(done):
+        run.save(done)
+    return None if last else stop
 
 
 def train(run: Session) -> str | None:
     """Returns why it stopped early, if it did."""
     recipe, schedule = run.recipe, run.corpus.schedule
-    steps = range(run.start, schedule.total)
+    steps = range(run.start, min(schedule.total, recipe.run.stop_at or schedule.total))
     loader = load_steps(run.corpus, run.share, steps, run.workers, run.ranks.device)
     with closing(loader), Progress("Training", schedule.total, run.start) as progress:
+        feed = Feed(run, loader, steps)
         for step in steps:
-            run.beat(READING, step)
-            began, decoded = time.perf_counter(), next(loader)
-            run.meter.add(decoded.bad, waited=time.perf_counter() - began)
-
-            run.beat("computing", step)
+            run.begin_step(step)
             if recipe.model.dropout or recipe.model.attention_dropout:
                 torch.manual_seed(key(recipe.train.seed, f"dropout on rank {run.ranks.rank}", step))
-            loss, grad_norm = run.engine.update(micro_batches(run, decoded, step), schedule.lr(step))
+            try:
+                loss, grad_norm = run.engine.update(feed.take(), schedule.lr(step), meanwhile=feed.read_ahead)
+            except torch.OutOfMemoryError as error:
+                raise StepOutOfMemory from error
 
-            done, (stop, save) = step + 1, run.votes.count()
-            last, stop = done == schedule.total, "run.stop_at" if done == recipe.run.stop_at else stop
-            if last or done % recipe.run.log_every == 0:
+            done = step + 1
+            stop, save = run.votes.count()
+            if done == recipe.run.stop_at:
+                stop = "run.stop_at"
+            if done == schedule.total or done % recipe.run.log_every == 0:
                 run.log_training(done, loss, grad_norm)
-            if last or schedule.is_multiple(done, recipe.run.val_every):
-                run.assess(done)
-            if schedule.is_multiple(done, recipe.run.inspect_every):
-                run.inspect(done)
-            if last or stop or save or run.checkpoint_is_due(done):
-                run.save(done)
+            stop = _after_step(run, done, stop, save)
             progress.advance(quiet=True)
-            if stop and not last:
+            if stop:
                 return stop
     return None

@@ -37,9 +37,11 @@ class Meter:
     def _restart(self, step: int) -> None:
         self.first, self.began, self.waited = step, time.perf_counter(), 0.0
 
-    def add(self, bad: list[tuple[int, str]], waited: float) -> None:
+    def add_wait(self, seconds: float) -> None:
+        self.waited += seconds
+
+    def add_bad(self, bad: list[tuple[int, str]]) -> None:
         self.bad += bad
-        self.waited += waited
 
     def take_bad(self) -> list[tuple[int, str]]:
         everyone, self.bad = self.ranks.gather(self.bad), []

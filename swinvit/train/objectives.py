@@ -46,8 +46,11 @@ class Objective(nn.Module):
         return batch.images, draws, patches, *self.targets(corpus, batch)
 
     def largest_inputs(self, count: int, image_size: int, device: torch.device, width: int = 1) -> tuple[Any, ...]:
+        """Like those of a real step at full size, so that what is compiled for them serves the steps too."""
+        images = torch.zeros(count, 3, image_size, image_size, device=device)
+        draws = np.ones((count, self.model.branches)) if self.model.config.drop_path else None  # nothing is dropped
         numbers = torch.zeros(count, width, dtype=torch.long, device=device)
-        return torch.zeros(count, 3, image_size, image_size, device=device), None, None, numbers, numbers.float()
+        return images, draws, None, numbers, numbers.float()
 
     def stored_tensors(self) -> dict[str, Tensor]:
         """By the names that checkpoints use: timm's for the image model, and `objective.*` for the rest."""

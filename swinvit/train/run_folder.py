@@ -17,6 +17,7 @@ from swinvit.recipe.loading import settings_of, validate
 from swinvit.recipe.schema import Recipe
 
 MAX_RESTARTS_WITHOUT_PROGRESS = 3
+OUT_OF_MEMORY = "out_of_memory"  # an event
 # Settings that say where and how a run is carried out. The data's paths are stood in for by its fingerprint.
 LAYOUT_SECTIONS = ("parallel.", "run.", "transfer.")
 LAYOUT_KEYS = {f"train.{key}" for key in ("micro_batch_size", "deterministic", "max_skipped", "fp32_residual")}
@@ -110,7 +111,8 @@ class RunFolder:
         """Forgets what came after `step`, which is about to be done again."""
         job = os.environ.get("SLURM_JOB_ID")
         tries = [start for start in self.events("started") if job and start["job"] == job and start["step"] == step]
-        if len(tries) > MAX_RESTARTS_WITHOUT_PROGRESS:
+        went_smaller = {event["micro_batch_size"] for event in self.events(OUT_OF_MEMORY) if event["step"] >= step}
+        if len(tries) - len(went_smaller) > MAX_RESTARTS_WITHOUT_PROGRESS:
             raise UserError(
                 f"This job has restarted {len(tries)} times at step {step}. See `swinvit status {self.path}`."
             )

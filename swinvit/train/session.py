@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,20 +18,17 @@ from swinvit.models.encoder import Encoder
 from swinvit.processes import StopSignals
 from swinvit.recipe.loading import settings_of
 from swinvit.recipe.preprocessing import Preprocessing
-from swinvit.train.engine import Engine
-from swinvit.train.fusing import choose_augmentation
-from swinvit.train.graphs import can_use_graphs
 from swinvit.train.inference import Runner
-from swinvit.train.layout import Layout, micro_steps_for, shares
-from swinvit.train.memory import choose_micro_batch
+from swinvit.train.layout import Layout, shares
 from swinvit.train.meter import Compute, Meter
 from swinvit.train.metrics import Log
 from swinvit.train.objectives import Objective
 from swinvit.train.ranks import Ranks
 from swinvit.train.run_folder import RunFolder, without_credentials
 from swinvit.train.saving import Saver, restore_state, restore_weights
+from swinvit.train.setting_up import set_up
 from swinvit.train.votes import Votes
-from swinvit.train.watchdog import Watchdog
+from swinvit.train.watchdog import COMPUTING, Watchdog
 
 PROFILED_STEPS = 3
 
@@ -53,6 +50,14 @@ class Place:
     watchdog: Watchdog
     signals: StopSignals
     check_lock: Callable[[], None]
+
+
+class Start(NamedTuple):
+    """What the run folder says about where and how to begin."""
+
+    checkpoint: Path | None
+    step: int
+    too_large: int | None  # a micro-batch size that has run out of memory
 
 
 def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: dict[str, Any] | None) -> dict[str, Any]:
@@ -82,7 +87,7 @@ def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: dict[str, Any]
 
 class Session:
     def __init__(
-        self, corpus: Corpus, objective: Objective, layout: Layout, place: Place, checkpoint: Path | None, hooks: Hooks
+        self, corpus: Corpus, objective: Objective, layout: Layout, place: Place, start: Start, hooks: Hooks
     ) -> None:
         self.corpus, self.recipe, self.place, self.hooks = corpus, corpus.recipe, place, hooks
         self.ranks, self.folder = ranks, folder = place.ranks, place.folder
@@ -91,8 +96,9 @@ class Session:
         workers = recipe.data.workers
         self.workers = default_workers(ranks.device, ranks.sharing_cores) if workers is None else workers
 
+        checkpoint = start.checkpoint
         earlier = checkpoints.read_manifest(checkpoint) if checkpoint else None
-        self.start: int = earlier["step"] if earlier else 0
+        self.start = start.step
         self.card = Card(
             objective.model.config,
             Preprocessing.of(recipe.data),
@@ -102,11 +108,9 @@ class Session:
         if checkpoint:
             restore_weights(objective, checkpoint)
         self.compute = Compute(corpus, objective)
-        self.micro_batch_size = min(len(parts[0]), choose_micro_batch(objective, recipe, layout, ranks, len(parts[0])))
-        layout = replace(layout, micro_steps=micro_steps_for(recipe, ranks.world, self.micro_batch_size))
-        layout = replace(layout, graphed=can_use_graphs(recipe, layout, self.share))
-        self.apply_augmentation = choose_augmentation(recipe, ranks)
-        self.engine = Engine(objective, recipe, layout, ranks)
+        self.engine, self.apply_augmentation, self.micro_batch_size, self.choices = set_up(
+            objective, recipe, layout, ranks, start.too_large
+        )
         if checkpoint:
             restore_state(self.engine, checkpoint)
 
@@ -118,14 +122,15 @@ class Session:
         self.done = self.start
 
     def beat(self, doing: str, step: int) -> None:
-        compiles = self.engine.layout.compiled and step in (
-            self.start,
-            *(end for end, _, _ in self.corpus.schedule.stages()),
-        )
+        first_steps = (self.start, *(end for end, _, _ in self.corpus.schedule.stages()))
+        compiles = doing == COMPUTING and self.engine.layout.compiled and step in first_steps
         self.place.watchdog.step = step
-        self.place.watchdog.beat("starting" if compiles and doing == "computing" else doing)
+        self.place.watchdog.beat("starting" if compiles else doing)
+
+    def begin_step(self, step: int) -> None:
+        self.beat(COMPUTING, step)
         self.saver.raise_if_failed()
-        if doing != "computing" and self.ranks.leads and self.recipe.run.profile_at:
+        if self.ranks.leads and self.recipe.run.profile_at:
             self._profile(step + 1 - self.recipe.run.profile_at)
 
     def _profile(self, steps_in: int) -> None:

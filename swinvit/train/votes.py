@@ -2,6 +2,7 @@
 
 import os
 import time
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,17 +10,19 @@ import torch.distributed as dist
 
 from swinvit.processes import StopSignals
 from swinvit.recipe.schema import Run
-from swinvit.train.ranks import Ranks
+from swinvit.train.ranks import TIMEOUT, Ranks
+
+OUTAGE = "a storage outage"
 
 
 class Votes:
-    """A vote is cast after one step and counted after the next, so no rank waits for it."""
+    """A vote is cast during a step and counted after it, so no device waits for it."""
 
     def __init__(self, run: Run, ranks: Ranks, signals: StopSignals) -> None:
         self.ranks, self.signals, self.seconds = ranks, signals, 60 * run.checkpoint_minutes
         deadlines = [run.deadline and run.deadline.timestamp(), os.environ.get("SWINVIT_DEADLINE")]
         self.deadline = min((float(deadline) for deadline in deadlines if deadline), default=float("inf"))
-        self.pending: tuple[Any, torch.Tensor] | None = None
+        self.pending: Any = None
         self.saved()
 
     def saved(self) -> None:
@@ -30,17 +33,24 @@ class Votes:
             self.saved()
         return due
 
+    def cast(self, starved: bool) -> None:
+        """`starved` says that this rank has no data for the next step."""
+        is_late = time.time() > self.deadline
+        self.ballot = torch.tensor([starved, bool(self.signals.received), is_late, self._is_time_to_save()]).int()
+        if self.ranks.world > 1:
+            self.pending = dist.all_reduce(self.ballot, group=self.ranks.host_group, async_op=True)
+
+    def wait(self, timeout: timedelta = TIMEOUT) -> None:
+        if self.pending:
+            self.pending.wait(timeout)
+        self.pending = None
+
     def count(self) -> tuple[str | None, bool]:
         """Why to stop now, if at all, and whether to save."""
-        ballot = torch.tensor([bool(self.signals.received), time.time() > self.deadline, self._is_time_to_save()]).int()
-        if self.ranks.world > 1:
-            earlier, self.pending = (
-                self.pending,
-                (dist.all_reduce(ballot, group=self.ranks.host_group, async_op=True), ballot),
-            )
-            if earlier is None:
-                return None, False
-            earlier[0].wait()
-            ballot = earlier[1]
-        signalled, late, save = ballot.tolist()
-        return (self.signals.received or "a signal") if signalled else "the deadline" if late else None, bool(save)
+        self.wait()
+        starved, signalled, late, save = map(bool, self.ballot.tolist())
+        if starved:
+            return OUTAGE, save
+        if signalled:
+            return self.signals.received or "a signal", save
+        return "the deadline" if late else None, save

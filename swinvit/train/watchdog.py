@@ -8,7 +8,8 @@ import os
 import re
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from swinvit.files import read_json, write_json
 from swinvit.train.run_folder import RunFolder
 
 READING = "waiting for data"
+COMPUTING = "computing"
 IDLE_SECONDS = 2.0  # after which a rank looks whether another has reported
 GRACE_SECONDS = 6.0
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
@@ -46,14 +48,18 @@ class Watchdog:
                     say(f"Error: {verdict}", every_rank=True)
                     os._exit(USER_ERROR_STATUS if isinstance(verdict, UserError) else 1)
 
-    def explain(self, error: Exception) -> Exception:
-        """What to raise in place of an error, which may only be the echo of another rank's."""
-        self.stopped.set()
-        with self.reporting:
-            if len(self.hosts) > 1 and not isinstance(error, UserError) and _LOST_PEER.search(str(error)):
-                return self._inquire(None, lost=str(error).splitlines()[0])
-            self._inquire(error)
-        return error
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Reports an error to the other ranks. One that is only the echo of another rank's is replaced by that."""
+        try:
+            yield
+        except Exception as error:
+            self.stopped.set()
+            with self.reporting:
+                if len(self.hosts) > 1 and not isinstance(error, UserError) and _LOST_PEER.search(str(error)):
+                    raise self._inquire(None, lost=str(error).splitlines()[0]) from None
+                self._inquire(error)
+            raise
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self.hosts[rank]}"
@@ -62,7 +68,9 @@ class Watchdog:
         return {int(path.stem): read_json(path) for path in sorted(self.reports.glob("[0-9]*.json"))}
 
     def _inquire(self, error: Exception | None, lost: str | None = None) -> Exception:
-        cause = error and (str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
+        cause = error and (
+            str(error) if isinstance(error, UserError | RunFailure) else f"{type(error).__name__}: {error}"
+        )
         own = {"doing": self.doing, "step": self.step, "error": cause, "user": isinstance(error, UserError)}
         reports, deadline = {self.rank: own}, time.monotonic() + GRACE_SECONDS
         with suppress(OSError):  # a full disk may be the very trouble

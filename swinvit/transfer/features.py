@@ -23,9 +23,8 @@ class Features:
     def of(self, split: Split) -> Tensor:
         """[rows, features]. Only rows that no earlier call has seen go through the model."""
         reader, ranks = split.reader, self.runner.ranks
-        folder = self.folder / digest(
-            VERSION, self.model.card.origin["checksum"], asdict(self.runner.inputs), reader.dataset.stamp
-        )
+        weights, inputs = self.model.card.origin["checksum"], asdict(self.runner.inputs)
+        folder = self.folder / digest(VERSION, weights, inputs, self.runner.precision, reader.dataset.stamp)
         values, known = np.empty((len(split), self.model.feature_dim), np.float32), np.zeros(len(split), bool)
         for path in ranks.on_leader(lambda: sorted(folder.glob("*.npz"))):
             with np.load(path, allow_pickle=False) as stored:

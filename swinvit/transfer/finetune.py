@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,15 @@ from swinvit.train.inference import Runner, accuracy
 from swinvit.train.launch import run_recipe
 from swinvit.train.ranks import join
 from swinvit.train.run_folder import training_settings
+from swinvit.train.tf32 import transfer_precision
 from swinvit.transfer.names import canonical
 from swinvit.transfer.rules import rule_for, window_at
 from swinvit.transfer.tasks import Task
+
+
+class Predictions(NamedTuple):
+    top: np.ndarray  # each image's likeliest classes
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -67,10 +73,11 @@ class Finetuning:
         """A batch holds no image twice."""
         return min(self.recipe.train.batch_size, len(train))
 
-    def _predict(self, run: Path, train: Split, test: Split, lr: float, seed: int) -> np.ndarray:
+    def _predict(self, run: Path, train: Split, test: Split, lr: float, seed: int) -> Predictions:
         ranks, dataset, stored = join(), train.reader.dataset, run.with_name(f"{run.name}.json")
         if ranks.on_leader(stored.exists):
-            return np.array(ranks.on_leader(lambda: read_json(stored, 1)["top"]))
+            found = ranks.on_leader(lambda: read_json(stored, 1))
+            return Predictions(np.array(found["top"]), found.get("precision", "fp32"))
         classes, left_out = self.folder / "classes.txt", run.with_name(f"{run.name}.left-out.txt")
 
         def write_lists() -> None:
@@ -94,15 +101,16 @@ class Finetuning:
             raise Stopped
         model = load_model(run).to(ranks.device)
         inputs = replace(model.card.preprocessing, interpolation=self.card.preprocessing.interpolation)
-        top = Runner(inputs, ranks).top_classes(model, test)
-        ranks.on_leader(lambda: write_json(stored, {"version": 1, "top": top.tolist()}))
-        return top
+        precision = transfer_precision(ranks.device)
+        top = Runner(inputs, ranks, precision=precision).top_classes(model, test)
+        ranks.on_leader(lambda: write_json(stored, {"version": 1, "top": top.tolist(), "precision": precision}))
+        return Predictions(top, precision)
 
     def validate(self, lr: float) -> float:
         """Top-1 on held-out training data. A rate that diverges scores 0."""
         run = self.folder / f"lr-{lr:g}"
         try:
-            top = self._predict(run, self.task.train, self.task.val, lr, seed=0)
+            top = self._predict(run, self.task.train, self.task.val, lr, seed=0).top
         except Diverged:
             return 0.0
         join().on_leader(lambda: remove(run / "checkpoints"))
@@ -113,6 +121,6 @@ class Finetuning:
         scores = {lr: self.validate(lr) for lr in self.rates} if len(self.rates) > 1 else {}
         return {"lr": max(scores, key=scores.__getitem__, default=self.rates[0]), "held_out_top1": scores}
 
-    def final(self, seed: int) -> np.ndarray:
+    def final(self, seed: int) -> Predictions:
         lr = self.sweep()["lr"]
         return self._predict(self.folder / f"final-lr-{lr:g}-seed-{seed}", self.task.pool, self.task.test, lr, seed)

@@ -20,6 +20,7 @@ from swinvit.recipe.loading import settings_of
 from swinvit.train.inference import Runner
 from swinvit.train.ranks import join
 from swinvit.train.run_folder import training_settings
+from swinvit.train.tf32 import products_in, transfer_precision
 from swinvit.transfer import probes
 from swinvit.transfer.features import Features
 from swinvit.transfer.finetune import Finetuning
@@ -131,17 +132,19 @@ class Transfer:
             for job, seed in task.share([(job, seed) for job in jobs for seed in range(self.options.seeds or 1)]):
                 job.final(seed)
 
+    def _frozen_entries(self, protocol: str) -> Iterator[Entry]:
+        runner = Runner(self.model.card.preprocessing, self.ranks, precision=transfer_precision(self.ranks.device))
+        features = Features(self.model.to(self.ranks.device), runner, self.options.features or self.out / "features")
+        details = {"preprocessing": asdict(runner.inputs), "precision": runner.precision}
+        for task in self.tasks:
+            with products_in(runner.precision):
+                outcomes = list(_frozen(protocol, task, features, self.options))
+            for outcome in outcomes:
+                yield _entry(task, protocol, outcome, self.clean[task.name]) | details
+
     def _entries(self, protocol: str) -> Iterator[Entry]:
         if protocol in FROZEN:
-            runner = Runner(self.model.card.preprocessing, self.ranks)
-            features = Features(
-                self.model.to(self.ranks.device), runner, self.options.features or self.out / "features"
-            )
-            for task in self.tasks:
-                for outcome in _frozen(protocol, task, features, self.options):
-                    yield _entry(task, protocol, outcome, self.clean[task.name]) | {
-                        "preprocessing": asdict(runner.inputs)
-                    }
+            yield from self._frozen_entries(protocol)
             return
         self.model.cpu()
         for job in self._finetunings(protocol):
@@ -149,8 +152,10 @@ class Transfer:
             details = job.sweep() | {"runs": str(job.folder), "overrides": self.options.set}
             details["recipe"] = settings | {"optim.lr": details["lr"]}
             rule = ("" if protocol == "vtab" else self.options.rule) + (" (modified)" if self.options.set else "")
-            tops = [job.final(seed) for seed in range(self.options.seeds or 1)]
-            yield _entry(job.task, protocol, (rule.strip(), tops, details), self.clean[job.task.name])
+            finals = [job.final(seed) for seed in range(self.options.seeds or 1)]
+            details["precision"] = " and ".join(sorted({final.precision for final in finals}))
+            outcome = rule.strip(), [final.top for final in finals], details
+            yield _entry(job.task, protocol, outcome, self.clean[job.task.name])
 
     def run(self, protocols: Sequence[str]) -> dict[str, Any]:
         """What results.json will hold: these results, and any others of the same weights that it had."""

@@ -94,8 +94,10 @@ def evaluate(
     names = _classes_of(model.card, classes, reader.dataset.classes)
     test = Split.of(reader, names, weights)
     clean = clean_rows(test, model.card.origin, leaks)
-    top = Runner(model.card.preprocessing, ranks).top_classes(model, test)
+    runner = Runner(model.card.preprocessing, ranks)
+    top = runner.top_classes(model, test)
     return score(top, test, names, real or layout.real, clean) | {
         "data": reader.dataset.name,
         "weights": model.card.origin["weights"],
+        "precision": runner.precision,
     }
