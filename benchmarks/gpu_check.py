@@ -1,47 +1,38 @@
-"""make gpu-check [PARTS="..."]: what only a GPU can show. It needs no network and no data.
+"""make gpu-check [PARTS="..."]: `swinvit gpu-check`, and in a clone also these timed parts, when they are named.
 
-kernel    each Triton kernel against its PyTorch reference, in each precision
-zero      training under DDP and each ZeRO stage, on all of this machine's GPUs, against plain fp32
-resume    Muon under ZeRO with a stop and a resume, then a fine-tuning sweep, a probe and an evaluation
 memory    the peak under activation checkpointing, beside `plan`'s
 steps     a training step, beside timm's
 loop      the real loop on 12 cores, beside the bare step, and its peak memory beside `plan`'s
 loader    images a second from one core
-
-Only when named:
 switches  what CUDA graphs, the kernels and the bf16 residual stream each bring
 accuracy  one recipe in swinvit and in timm, on the packed folders TRAIN and VAL
 residual  the default path's loss curve, beside that with an fp32 residual stream and no kernels, on the same
 
-The timed parts are sized for a GPU of 80 GB. PHOTOS=<folder> uses its JPEGs in place of noise. Figures and logs go
+They need timm, and are sized for a GPU of 80 GB. PHOTOS=<folder> uses its JPEGs in place of noise. Figures and logs go
 to a new folder in runs/gpu-check. With no GPU the same code runs at toy sizes, and its figures mean nothing.
 """
 
 import importlib
 import json
 import os
+import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
-from gpu.cases import Case, Results
-from gpu.correctness import RUN_TOLERANCE
+from gpu.cases import Case, TimedResults
 from gpu.setting import DEVICE, GPU, write_data
 
-from swinvit.processes import run_ranks, usable_cores
-from swinvit.train.fusing import TOLERANCE
+from swinvit.check.parts import PARTS
+from swinvit.check.results import Outcome, new_folder
+from swinvit.files import remove
+from swinvit.processes import usable_cores
 from swinvit.train.hardware import device_name, software
 
-USUAL = {"kernel", "zero", "resume", "memory", "steps", "loop", "loader"}
 ON_REAL_IMAGES = {"accuracy", "residual"}
+TIMED = {"memory", "steps", "loop", "loader", "switches"} | ON_REAL_IMAGES
 
 
 class Model(NamedTuple):
@@ -63,18 +54,9 @@ else:
     SWIN, VIT, SMALL_BATCH = "tiny_swin", "tiny_vit", 4
 
 
-def untimed_cases(work, parts):
-    cases, ranks = [], max(1, torch.cuda.device_count())
-    if "kernel" in parts:
-        precisions = ("bf16", "fp16", "fp32") if GPU else ("fp32",)
-        cases += [Case(work, "correctness.kernel", precision) for precision in precisions]
-    for part in ("zero", "resume"):
-        if part in parts:
-            cases += [Case(work, f"correctness.{part}", name, ranks=ranks) for name in (VIT, SWIN)]
-    if "memory" in parts:
-        for name, checkpointing in ((VIT, "selective"), (MODELS[-1].recipe, 1), (SWIN, 1)):
-            cases.append(Case(work, "speed.memory", name, SMALL_BATCH, checkpointing))
-    return cases
+def memory_cases(work):
+    variants = (VIT, "selective"), (MODELS[-1].recipe, 1), (SWIN, 1)
+    return [Case(work, "speed.memory", name, SMALL_BATCH, checkpointing) for name, checkpointing in variants]
 
 
 def steps(work, parts, results):
@@ -85,10 +67,10 @@ def steps(work, parts, results):
         groups.append([ours, *(Case(work, "speed.timm", model.recipe, *trial) for trial in trials)])
     results.take_turns([case for group in groups for case in group])
     for model, group in zip(MODELS, groups):
-        ours, *theirs = (results.figures[case.title] for case in group)
+        ours, *theirs = (results.cases[case.title]["figures"] for case in group)
         if ours and theirs and all(theirs):
             best = max(figures["images/s"] for figures in theirs)
-            results.add(f"{model.recipe} against timm's best", {"ratio": ours["images/s"] / best})
+            results.add(f"{model.recipe} against timm's best", Outcome({"ratio": ours["images/s"] / best}))
 
 
 def switch_cases(work):
@@ -106,13 +88,10 @@ def switch_cases(work):
 
 
 def check(work, parts, results):
-    if parts - ON_REAL_IMAGES - {"kernel", "switches"}:
+    if parts - ON_REAL_IMAGES - {"switches"}:
         write_data(work)
-    if cases := untimed_cases(work, parts):
-        print(
-            f"A kernel's relative error may be {TOLERANCE['bf16']} in bf16, and that of a run's gradients {RUN_TOLERANCE}."
-        )
-        results.collect(cases)
+    if "memory" in parts:
+        results.collect(memory_cases(work))
     if parts & {"steps", "loop"}:
         steps(work, parts, results)
     if "loader" in parts:
@@ -140,23 +119,36 @@ def run_case(function, work, *arguments):
     os._exit(0)
 
 
+def run_timed(parts):
+    """Returns whether every case passed."""
+    folder = new_folder(Path("runs/gpu-check"))
+    results = TimedResults(
+        folder, {"device": device_name(DEVICE), "cores": usable_cores(), "software": software()}, GPU
+    )
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")  # many cases compile at once
+    (folder / "work").mkdir()
+    try:
+        check(folder / "work", parts, results)
+    finally:
+        remove(folder / "work")
+    return results.conclude()
+
+
 def main(parts):
-    if unknown := sorted(parts - USUAL - ON_REAL_IMAGES - {"switches"}):
-        sys.exit(f"{__doc__}\nThere is no part {unknown[0]}. Name some of those above, with spaces between them.")
+    if unknown := sorted(parts - TIMED - PARTS.keys()):
+        sys.exit(f"There is no part {unknown[0]}. Name some of these: {' '.join([*PARTS, *sorted(TIMED)])}")
     for name in ("TRAIN", "VAL"):
         if parts & ON_REAL_IMAGES and not (Path(os.environ.get(name, "")) / "pack.json").exists():
             sys.exit(f"The parts `accuracy` and `residual` need real images. Set {name} to a folder that `pack` wrote.")
-    print(device_name(DEVICE), f"torch {torch.__version__}", "" if GPU else "REHEARSAL: these figures mean nothing")
-    results = Results({"device": device_name(DEVICE), "cores": usable_cores(), **software()})
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")  # many cases compile at once
-    with tempfile.TemporaryDirectory() as scratch:
-        check(Path(scratch), parts, results)
-    sys.exit(not results.conclude())
+    failed = False
+    if parts - TIMED or not parts:
+        failed = subprocess.run([sys.executable, "-m", "swinvit", "gpu-check", *(parts - TIMED)]).returncode != 0
+    if parts & TIMED and not run_timed(parts & TIMED):
+        failed = True
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--ranks"]:
-        sys.exit(run_ranks(sys.argv[3:], int(sys.argv[2])))
     if sys.argv[1:2] == ["--case"]:
         run_case(*sys.argv[2:])
-    main(set(sys.argv[1:]) or USUAL)
+    main(set(sys.argv[1:]))

@@ -79,6 +79,11 @@ def test_the_readme_runs_from_the_wheel_with_no_compiler(tmp_path):
     assert series(work / "runs" / "tiny_vit", "val_top1") and "fewshot" in (work / "table.csv").read_text()
     assert os.access(work / "slurm" / "job.sh", os.R_OK) and (work / "pipelines" / "demo.yaml").exists()
 
+    checked = subprocess.run(
+        ["swinvit", "gpu-check", "network"], cwd=work, env=variables, capture_output=True, text=True
+    )
+    assert checked.returncode == 0 and "ok  network: collectives" in checked.stdout, checked.stdout + checked.stderr
+
 
 def test_links_in_the_docs_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:

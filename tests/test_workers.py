@@ -143,7 +143,9 @@ def test_an_error_in_a_worker_arrives_with_its_line():
 
 
 def test_a_program_can_exit_while_its_workers_wait():
-    script = "from swinvit.data.workers import in_rounds; r = in_rounds([lambda: iter(range(99))], False); print(next(r))"
+    script = (
+        "from swinvit.data.workers import in_rounds; r = in_rounds([lambda: iter(range(99))], False); print(next(r))"
+    )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120).stdout == b"[0]\n"
 
 

@@ -20,7 +20,6 @@ DEVICE = torch.device("cuda" if GPU else "cpu")
 CLASSES = 21_841 if GPU else 21
 SAMPLES = 8192 if GPU else 64
 SHORT_SIDE = 256
-TASK_IMAGES = 24  # in each of a small task's two classes
 
 
 def recipe_for(name, work, run, batch, *more):
@@ -66,7 +65,7 @@ def _jpegs():
 
 
 def write_data(work):
-    """Shards at the images' own size and resized, under arbitrary labels, and a task that can be learnt at once."""
+    """Shards at the images' own size and resized, under arbitrary labels."""
     jpegs, lines = _jpegs(), []
     (work / "images").mkdir()
     for number in range(SAMPLES):
@@ -76,12 +75,3 @@ def write_data(work):
     (work / "classes.txt").write_text("".join(f"{label}\n" for label in range(CLASSES)))
     pack(str(work / "images.csv"), work / "original", PackOptions())
     pack(str(work / "images.csv"), work / "resized", PackOptions(short_side=SHORT_SIDE))
-
-    random = np.random.default_rng(0)
-    for split in ("train", "test"):
-        for channel, colour in enumerate(("red", "green")):
-            (folder := work / "task" / split / colour).mkdir(parents=True)
-            for number in range(TASK_IMAGES):
-                pixels = random.integers(0, 100, (64, 64, 3), np.uint8)
-                pixels[..., channel] += 150
-                Image.fromarray(pixels).save(folder / f"{number}.jpg")

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import typer
 
-from swinvit.cli import data, evaluation, training
+from swinvit.cli import checking, data, evaluation, training
 from swinvit.console import say
 from swinvit.disks import explain
 from swinvit.errors import OUTAGE_STATUS, USER_ERROR_STATUS, Outage, RunFailure, Stopped, UserError
@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (data, training, evaluation):
+for module in (data, training, evaluation, checking):
     app.add_typer(module.commands)
 
 

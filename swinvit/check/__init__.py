@@ -1,0 +1,1 @@
+"""`swinvit gpu-check`: the acceptance test of a machine or cluster."""

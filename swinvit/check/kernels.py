@@ -1,0 +1,70 @@
+"""Each Triton kernel against its PyTorch reference, on every rank's own GPU."""
+
+from pathlib import Path
+
+import torch
+
+from swinvit.check.setting import GPU, Figures, require, within
+from swinvit.models.attention import Attention
+from swinvit.models.layers import Block, Mlp
+from swinvit.models.swin import WindowAttention
+from swinvit.recipe.loading import load_recipe
+from swinvit.train.fusing import AUGMENT_TOLERANCE, HOPPER, TOLERANCE, Case, augment_disagreement, disagreement
+from swinvit.train.layout import Layout
+from swinvit.train.ranks import join
+
+WINDOWS_AND_MAPS = [(7, 56), (7, 30), (8, 32), (12, 48), (16, 40)] if GPU else [(4, 6)]
+WIDTHS = (96, 384, 1024)
+
+
+def _require_repeatable(window: int, layout: Layout) -> None:
+    from swinvit.kernels.fused_windows import window_attention
+
+    device = join().device
+    layer = WindowAttention(96, 3, window, True).to(device)
+    layer.kernel = window_attention
+    x = torch.randn((32, 48, 48, 96) if GPU else (1, 13, 13, 96), device=device)
+    with layout.autocast():
+        losses = [layer(x).square().sum() for _ in range(2)]
+    first, second = (torch.autograd.grad(loss, layer.relative_position_bias_table)[0] for loss in losses)
+    require(torch.equal(first, second), f"The gradient of the position bias at window {window} does not repeat.")
+
+
+def window_attention(work: Path, precision: str) -> Figures:
+    from swinvit.kernels.fused_windows import window_attention
+
+    layout, errors = Layout(0, False, precision, GPU), {}
+    for window, side in WINDOWS_AND_MAPS:
+        case = Case(WindowAttention(96, 3, window, True), (side, side, 96))
+        errors[f"window {window} in a map of {side}"] = disagreement(case, window_attention, layout, join().device)
+    for window in (7, 12):
+        _require_repeatable(window, layout)
+    return within(errors, TOLERANCE[precision])
+
+
+def hopper_kernels(work: Path, precision: str) -> Figures:
+    from swinvit.kernels import fused_mlp, fused_norm, fused_windows
+
+    layout, device = Layout(0, False, precision, GPU), join().device
+    case = Case(Attention(128, 2), (197, 128))
+    errors = {"attention over 197 tokens": disagreement(case, fused_windows.window_attention, layout, device)}
+    for dim in WIDTHS:
+        errors[f"MLP of {dim}"] = disagreement(Case(Mlp(dim, 4), (197, dim)), fused_mlp.mlp, layout, device)
+        case = Case(Block(dim, Attention(dim, dim // 32), 4, 0, 1e-6), (197, dim))
+        errors[f"norms of {dim}"] = disagreement(case, fused_norm.block, layout, device)
+    return within(errors, TOLERANCE[precision])
+
+
+def augmentation(work: Path) -> Figures:
+    from swinvit.data.fused_augment import apply_fused
+
+    size, count = (224, 128) if GPU else (8, 16)
+    errors = {
+        name: augment_disagreement(apply_fused, load_recipe(name), size, join().device, count)
+        for name in ("swin_t_21k", "vit_l16_21k")
+    }
+    return within(errors, AUGMENT_TOLERANCE)
+
+
+def is_hopper() -> bool:
+    return GPU and torch.cuda.get_device_capability()[0] == HOPPER

@@ -1,0 +1,114 @@
+"""Running the parts on all ranks within their time, so that a case that fails or hangs hides no other.
+
+These processes never compute on a GPU. Each has a child that does, and they agree on when to replace their children.
+"""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from swinvit.check.case_process import CaseProcess, log_of
+from swinvit.check.parts import PARTS
+from swinvit.check.results import Outcome, Results, failure, new_folder
+from swinvit.check.setting import GPU, write_data
+from swinvit.errors import RunFailure, UserError, nearest
+from swinvit.files import remove
+from swinvit.processes import free_port, usable_cores
+from swinvit.train.hardware import device_name, software
+from swinvit.train.ranks import Ranks
+
+PART_SECONDS = 470  # so that a part ends within 8 minutes
+RESERVED_SECONDS = 25  # for each case that is still to come, so that one that hangs cannot take their time
+POLL_SECONDS = 0.2
+PATIENCE = timedelta(minutes=5)  # for the other supervisors
+
+
+def _join_supervisors() -> Ranks:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return Ranks()
+    try:
+        dist.init_process_group("gloo", timeout=PATIENCE)
+    except RuntimeError as error:
+        raise RunFailure(
+            f"The ranks cannot reach one another: {str(error).splitlines()[0]} "
+            "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the network that joins the nodes."
+        ) from None
+    return Ranks(dist.get_rank(), dist.get_world_size())
+
+
+def _describe_machine(ranks: Ranks) -> dict[str, Any]:
+    own = {"host": socket.gethostname(), "device": device_name(torch.device("cuda" if GPU else "cpu"))}
+    network = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "GLOO_"))}
+    return {"ranks": ranks.gather(own | {"cores": usable_cores()}), "software": software(), "network": network}
+
+
+def _await_case(child: CaseProcess, title: str, seconds: float, ranks: Ranks) -> Outcome:
+    """Rank 0's outcome once all ranks have passed, or the first failure of any."""
+    deadline, own = time.monotonic() + seconds, None
+    while True:
+        own = own or child.poll(title, POLL_SECONDS)
+        if own is None and time.monotonic() > deadline:
+            own = failure(f"It had not ended after {seconds:.0f} s.", log_of(child.folder, child.part, title))
+        everyone = ranks.gather((own, socket.gethostname()))
+        for rank, (outcome, host) in enumerate(everyone):
+            if outcome and outcome.error:
+                where = f"On rank {rank} ({host}): " if ranks.world > 1 else ""
+                return replace(outcome, error=where + outcome.error)
+        passed = [outcome for outcome, _ in everyone if outcome]
+        if len(passed) == ranks.world:
+            return passed[0]
+
+
+def _run_part(part: str, folder: Path, ranks: Ranks, results: Results | None) -> None:
+    titles = ranks.on_leader(lambda: list(PARTS[part]()))
+    ends_at, child = time.monotonic() + PART_SECONDS, None
+    try:
+        for number, title in enumerate(titles):
+            began = time.monotonic()
+            child = child or CaseProcess(folder, part, titles[number:], ranks.on_leader(free_port), GPU)
+            outcome = _await_case(child, title, _time_for_a_case(ends_at - began, len(titles) - number - 1), ranks)
+            if results:
+                results.add(f"{part}: {title}", outcome, round(time.monotonic() - began, 1))
+            if outcome.error:
+                child.kill()
+                child = None
+    finally:
+        if child:
+            child.kill()
+
+
+def _time_for_a_case(seconds_left: float, cases_after: int) -> float:
+    """Most of what is left, since the first case of a model compiles for all, but never less than an equal share."""
+    return max(seconds_left / (cases_after + 1), seconds_left - RESERVED_SECONDS * cases_after)
+
+
+def check_names(parts: Sequence[str]) -> None:
+    for part in parts:
+        if part not in PARTS:
+            raise UserError(f"gpu-check has no part {part}. {nearest(part, PARTS)}")
+
+
+def run_check(parts: Sequence[str], out: Path) -> bool:
+    """Returns whether every case passed. No `parts` means all."""
+    ranks = _join_supervisors()
+    folder, machine = ranks.on_leader(lambda: new_folder(out)), _describe_machine(ranks)
+    try:
+        ranks.on_leader(lambda: write_data(folder / "work", ranks.world))
+        if not all(ranks.gather((folder / "work").exists())):
+            raise UserError(f"Not every node sees {folder}. Give --out a folder on the shared disk.")
+        results = Results(folder, machine, GPU) if ranks.leads else None
+        for part in PARTS:
+            if part in parts or not parts:
+                _run_part(part, folder, ranks, results)
+    finally:
+        if ranks.leads:
+            remove(folder / "work")
+    return ranks.on_leader(lambda: results is not None and results.conclude())
