@@ -26,7 +26,7 @@ test: setup
 
 # Needs root and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 test-slurm: setup
-	$(VENV)/bin/pytest -q -m slurm
+	$(VENV)/bin/pytest -q -m slurm -n 2 --dist loadfile
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -45,5 +45,5 @@ bench: setup
 
 # Installs nothing where swinvit's dependencies are there already, so it works with no network. PARTS picks some.
 gpu-check:
-	@$(PYTHON) -c 'import torch, deepspeed, timm' 2> /dev/null || $(MAKE) setup
+	@$(PYTHON) -c 'import torch, deepspeed' 2> /dev/null || $(MAKE) setup
 	PYTHONPATH=.$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) benchmarks/gpu_check.py $(PARTS)

@@ -6,7 +6,7 @@
 #SBATCH --nodes=2
 #SBATCH --exclusive
 #SBATCH --mem=0
-#SBATCH --time=1:00:00
+#SBATCH --time=1:10:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --output=swinvit-%j.out

@@ -43,3 +43,9 @@ class Diverged(UserError):
 
 class Stopped(Exception):
     """A run saved and left before its end, as it was asked to. The same command continues it."""
+
+
+def exit_status(error: Exception) -> int:
+    if isinstance(error, Outage):
+        return OUTAGE_STATUS
+    return USER_ERROR_STATUS if isinstance(error, UserError) else 1

@@ -87,12 +87,15 @@ def test_past_its_patience_a_run_saves_and_exits_to_be_requeued(server, unbroken
     assert series(run) == pytest.approx(unbroken, abs=1e-4)
 
 
-def test_an_outage_during_validation_saves_too_unless_it_is_the_final_one(server, folder, tmp_path, capsys):
+def test_an_outage_during_validation_saves_too_unless_it_is_the_final_one(
+    server, folder, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")  # however often it is requeued for an outage, it does not give up
     call("index", address := f"{server.url}/val/v.tar")
     server.status = 503
     more = [f"data.val={address}", "data.patience_minutes=0", "train.steps=4", "run.val_every=3"]
     arguments = overrides(f"{folder}/served/s-*.tar", run := tmp_path / "run", *more)
-    for _ in range(2):
+    for _ in range(6):
         with pytest.raises(Outage):
             train("tiny_vit", arguments)
         assert os.listdir(run / "checkpoints") == ["step-000000003"]

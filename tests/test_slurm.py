@@ -217,3 +217,12 @@ def test_the_walk_through_takes_a_real_download_to_a_report_and_then_goes_on_wit
     cluster.run("bash", "-ec", f"{readme_command.strip().replace('-N 4', '-N 1')} {longer}", cwd=work, **variables)
     cluster.wait_until_idle()
     assert [(start["step"], start["ranks"]) for start in events(work / "longer", "started")] == [(STEPS, 1)]
+
+
+def test_gpu_check_spans_the_nodes(cluster, work):
+    job = cluster.run("sbatch", "--parsable", "slurm/gpu_check.sh", "network", "muon", cwd=work)
+    assert cluster.outcome(job) == 0
+    (path,) = work.glob("runs/gpu-check/*/results.json")
+    results = json.loads(path.read_text())
+    assert [rank["host"] for rank in results["machine"]["ranks"]] == ["n1", "n2"]
+    assert results["passed"] and len(results["cases"]) == 9

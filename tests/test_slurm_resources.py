@@ -225,7 +225,7 @@ def test_gpu_check_runs_as_training_does(site):
     ranks = site.ranks(job)
     assert placement(ranks) == one_rank_a_gpu()
     assert all(seen["arguments"] == ["gpu-check", "kernels", "a b"] for seen in ranks)
-    assert site.cluster.job(job)["TimeLimit"] == "01:00:00"
+    assert site.cluster.job(job)["TimeLimit"] == "01:10:00"
 
     submitted = site.ranks(site.swinvit("submit", "gpu-check", "kernels"))
     assert [(seen["arguments"], seen["CUDA_VISIBLE_DEVICES"]) for seen in submitted] == [

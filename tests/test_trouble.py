@@ -277,3 +277,13 @@ def test_accelerate_may_not_silently_run_one_process(shapes, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes=2", ROOT / "launch" / "pretrain.py"]
     result = subprocess.run([*launch, *endless(shapes, tmp_path)], capture_output=True, text=True, timeout=120)
     assert result.returncode and "started one process in place of the several" in result.stderr
+
+
+def test_a_job_gives_up_after_three_restarts_that_make_no_progress(shapes, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with mock.patch("swinvit.train.engine.Engine.update", side_effect=ZeroDivisionError):
+        for _ in range(4):
+            with pytest.raises(ZeroDivisionError):
+                train("tiny_vit", settings(shapes, tmp_path))
+    with pytest.raises(UserError, match="restarted 4 times at step 0"):
+        train("tiny_vit", settings(shapes, tmp_path))

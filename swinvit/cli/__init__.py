@@ -12,7 +12,7 @@ import typer
 from swinvit.cli import checking, data, evaluation, training
 from swinvit.console import say
 from swinvit.disks import explain
-from swinvit.errors import OUTAGE_STATUS, USER_ERROR_STATUS, Outage, RunFailure, Stopped, UserError
+from swinvit.errors import RunFailure, Stopped, UserError, exit_status
 
 # What a rank that waits for another is told when that one fails, as on a full disk.
 LOST_RANK = re.compile(r"gloo.*Connection (closed|reset) by peer")
@@ -40,9 +40,16 @@ def _report(error: Exception) -> int:
         traceback.print_exception(error)
         return 1
     say(f"Error: {error}", every_rank=True)
-    if isinstance(error, Outage):
-        return OUTAGE_STATUS
-    return USER_ERROR_STATUS if isinstance(error, UserError) else 1
+    return exit_status(error)
+
+
+def _check_container(arguments: Sequence[str]) -> None:
+    """A run's folder is in its recipe, so `pretrain` checks that itself, as a pipeline does for its stages."""
+    if "SWINVIT_IN_CONTAINER" in os.environ and arguments and arguments[0] not in ("pretrain", "run-stage"):
+        from swinvit.jobs.slurm import refuse_output_inside_container
+        from swinvit.jobs.stages import output_of
+
+        refuse_output_inside_container(output_of(arguments))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -50,6 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, at every step
     status = 0
     try:
+        _check_container(sys.argv[1:])
         app(prog_name="swinvit")
     except SystemExit as request:
         status = int(request.code or 0)

@@ -107,15 +107,21 @@ class RunFolder:
         say("\n".join([f"Branching from {checkpoint}", *differences(manifest, recipe, identity)]))
         return checkpoint
 
+    def _fruitless_starts(self, job: str, step: int) -> int:
+        """How often this job has started at that step, less the starts that an outage or going smaller explains."""
+        starts: list[bool] = []
+        for event in self.events("started", "failed", OUT_OF_MEMORY):
+            if event["event"] == "started":
+                starts.append(event["job"] == job and event["step"] == step)
+            elif starts and (event["event"] == OUT_OF_MEMORY or event.get("outage")):
+                starts[-1] = False
+        return sum(starts)
+
     def begin(self, recipe: Recipe, step: int) -> None:
         """Forgets what came after `step`, which is about to be done again."""
         job = os.environ.get("SLURM_JOB_ID")
-        tries = [start for start in self.events("started") if job and start["job"] == job and start["step"] == step]
-        went_smaller = {event["micro_batch_size"] for event in self.events(OUT_OF_MEMORY) if event["step"] >= step}
-        if len(tries) - len(went_smaller) > MAX_RESTARTS_WITHOUT_PROGRESS:
-            raise UserError(
-                f"This job has restarted {len(tries)} times at step {step}. See `swinvit status {self.path}`."
-            )
+        if job and (starts := self._fruitless_starts(job, step)) > MAX_RESTARTS_WITHOUT_PROGRESS:
+            raise UserError(f"This job has restarted {starts} times at step {step}. See `swinvit status {self.path}`.")
         remove_partials(self.path / "checkpoints")
         for later in (c for c in checkpoints.list_checkpoints(self.path) if checkpoints.step_of(c) > step):
             remove(later.with_suffix(".damaged"))

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from swinvit.console import say
-from swinvit.errors import USER_ERROR_STATUS, RunFailure, UserError
+from swinvit.errors import OUTAGE_STATUS, USER_ERROR_STATUS, Outage, RunFailure, UserError, exit_status
 from swinvit.files import read_json, write_json
 from swinvit.train.run_folder import RunFolder
 
@@ -22,6 +22,7 @@ READING = "waiting for data"
 COMPUTING = "computing"
 IDLE_SECONDS = 2.0  # after which a rank looks whether another has reported
 GRACE_SECONDS = 6.0
+_KINDS = {USER_ERROR_STATUS: UserError, OUTAGE_STATUS: Outage}
 _LOST_PEER = re.compile(r"gloo|NCCL|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
 
 
@@ -46,7 +47,7 @@ class Watchdog:
                         return
                     verdict = self._inquire(None)
                     say(f"Error: {verdict}", every_rank=True)
-                    os._exit(USER_ERROR_STATUS if isinstance(verdict, UserError) else 1)
+                    os._exit(exit_status(verdict))
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -71,7 +72,12 @@ class Watchdog:
         cause = error and (
             str(error) if isinstance(error, UserError | RunFailure) else f"{type(error).__name__}: {error}"
         )
-        own = {"doing": self.doing, "step": self.step, "error": cause, "user": isinstance(error, UserError)}
+        own: dict[str, Any] = {
+            "doing": self.doing,
+            "step": self.step,
+            "error": cause,
+            "status": error and exit_status(error),
+        }
         reports, deadline = {self.rank: own}, time.monotonic() + GRACE_SECONDS
         with suppress(OSError):  # a full disk may be the very trouble
             write_json(self.reports / f"{self.rank}.json", own)
@@ -87,7 +93,7 @@ class Watchdog:
         if failed := [rank for rank in sorted(reports) if reports[rank]["error"]]:
             report, writer = reports[failed[0]], failed[0]
             message = f"{self._name(writer)} failed at step {report['step']}: {report['error']}"
-            verdict = UserError(message) if report["user"] else RunFailure(message)
+            verdict = _KINDS.get(report["status"], RunFailure)(message)
         elif silent := [rank for rank in range(len(self.hosts)) if rank not in reports]:
             names, writer = ", ".join(map(self._name, silent[:8])), min(reports)
             verdict = RunFailure(f"{names} died or froze at step {self.step}: it no longer answers.")
@@ -97,5 +103,5 @@ class Watchdog:
             verdict = RunFailure(f"{self._name(stuck)} {cause} at step {reports[stuck]['step']}.")
         if writer == self.rank:
             with suppress(OSError):
-                self.run.record("failed", step=self.step, error=str(verdict))
+                self.run.record("failed", step=self.step, error=str(verdict), outage=isinstance(verdict, Outage))
         return verdict
