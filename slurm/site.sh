@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Everything about your cluster. The other scripts read this file; each value can also come from the environment.
+# Everything about your cluster. The other scripts read this file; each plain value can also come from the environment.
 # A setting that holds options is split at spaces. Write it as an array where a word has a space in it.
 
 # sbatch chooses the partition, account and GPUs before a script runs, so they cannot be set from inside one.
@@ -9,7 +9,7 @@
 # export SBATCH_GPUS_PER_NODE=8
 
 # GPU jobs take whole nodes. Where the site forbids --exclusive or --mem=0, set SBATCH_GPUS_PER_NODE above, and use
-# these four lines with your nodes' numbers. The first cancels the --exclusive in the scripts' headers.
+# the lines below with your nodes' numbers. They take the place of those two options in the scripts' headers.
 # export SBATCH_EXCLUSIVE=oversubscribe
 # export SBATCH_CPUS_PER_GPU=12
 # export SBATCH_MEM_PER_NODE=480G
@@ -43,6 +43,7 @@ SWINVIT_OVERRIDES=()
 
 # Runs at the start of each job, and must leave `swinvit` on PATH unless the ranks run in a container. Load modules and
 # set NCCL's variables here. Under --export=NONE a job has nothing from your shell, so this must do all of the work.
+# With Pyxis too, SWINVIT_CONTAINER is not empty by then.
 swinvit_environment() {
   if [[ -z $SWINVIT_CONTAINER ]] && ! command -v swinvit > /dev/null; then
     source "$SWINVIT_SLURM_DIR/../.venv/bin/activate"

@@ -69,6 +69,13 @@ def test_a_deepspeed_config_file_is_honoured(tmp_path, capsys):
     assert "sub_group_size, steps_per_print." in capsys.readouterr().err
 
 
+def test_settings_that_agree_with_the_recipe_are_accepted(tmp_path):
+    agreeing = {"train_batch_size": 64, "train_micro_batch_size_per_gpu": 16, "gradient_accumulation_steps": 4}
+    agreeing["optimizer"] = {"type": "AdamW", "params": {"lr": "auto", "betas": "auto"}}
+    arguments = with_deepspeed_file(tmp_path, USUAL_STAGE_3 | agreeing)
+    assert layout_under(arguments, "train.batch_size=64", "train.micro_batch_size=16").zero == 3
+
+
 @pytest.mark.parametrize(
     ("setting", "key"),
     [

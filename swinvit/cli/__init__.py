@@ -20,6 +20,7 @@ LOST_RANK = re.compile(r"gloo.*Connection (closed|reset) by peer")
 app = typer.Typer(
     help="Pretrain ViT and Swin on webdataset shards, free of test-set leaks, and evaluate their transfer.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -23,7 +23,9 @@ Data = Annotated[
 RecipeName = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optim.lr=1e-3.")]
 LabelField = Annotated[str | None, typer.Option(help="The field of each sample's .json that holds its label.")]
-Part = Annotated[str | None, typer.Option(metavar="I/N", help="Do only this share, as one task of a job array.")]
+Part = Annotated[
+    str | None, typer.Option(metavar="I/N", help="Do only share I of N, from 0, as one task of a job array.")
+]
 
 
 def show(facts: Any, as_json: bool, lines: list[str] | None = None) -> None:

@@ -14,6 +14,7 @@ from swinvit.errors import UserError
 from swinvit.files import read_json
 from swinvit.recipe.loading import flatten
 from swinvit.recipe.schema import Recipe
+from swinvit.train.layout import micro_steps_for
 
 ZERO = "zero_optimization."
 STAGE = ZERO + "stage"
@@ -102,14 +103,22 @@ def _number(value: Any) -> float | None:
         return None
 
 
+def _micro_steps(recipe: Recipe) -> int:
+    size = recipe.train.micro_batch_size
+    return 1 if size == "auto" else micro_steps_for(recipe, int(os.environ.get("WORLD_SIZE", 1)), size)
+
+
 def _is_honoured(key: str, settings: dict[str, Any], recipe: Recipe) -> bool:
     value = settings[key]
     same_in_recipe = {
         "gradient_clipping": recipe.optim.clip,
-        "gradient_accumulation_steps": 1,  # accelerate's default, which multiplies no batch
         "train_batch_size": recipe.train.batch_size,
         "train_micro_batch_size_per_gpu": recipe.train.micro_batch_size,
     }
+    if key == "gradient_accumulation_steps":
+        return _number(value) in (1, _micro_steps(recipe))  # 1 is accelerate's default, which multiplies no batch
+    if key == "optimizer.type":
+        return str(value).lower() == recipe.optim.name
     if key in same_in_recipe:
         return _number(value) == same_in_recipe[key]
     if key == STAGE:
