@@ -40,7 +40,7 @@ def load(name):
 
 
 def prints(images):
-    return np.stack([fingerprint(data) for data in images])
+    return np.stack([fingerprint(data).picture for data in images])
 
 
 def search(corpus, searcher):

@@ -27,7 +27,7 @@ from gpu.setting import DEVICE, GPU, write_data
 
 from swinvit.check.parts import PARTS
 from swinvit.check.results import Outcome, new_folder
-from swinvit.files import remove
+from swinvit.partials import remove
 from swinvit.processes import usable_cores
 from swinvit.train.hardware import device_name, software
 

@@ -28,9 +28,10 @@ from safetensors.torch import save_file
 
 from swinvit import load_recipe
 from swinvit.data.corpus import open_corpus
-from swinvit.files import remove, write_json
+from swinvit.files import write_json
 from swinvit.models import timm_format
 from swinvit.models.card import Card
+from swinvit.partials import remove
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.report.plots import log_axis
 from swinvit.train import session

@@ -98,7 +98,7 @@ def _is_temporary(place: Path) -> bool:
     """Whether swinvit or torch chose this place in TMPDIR, as opposed to the user."""
     folder = Path(tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp")
     inside = place.relative_to(folder).parts if place.is_relative_to(folder) else ()
-    return bool(inside) and inside[0].startswith(("swinvit-", "torchinductor"))
+    return place == folder or (bool(inside) and inside[0].startswith(("swinvit-", ".swinvit-", "torchinductor")))
 
 
 def explain(error: BaseException, place: Path | None = None, elsewhere: str | None = None) -> UserError | None:

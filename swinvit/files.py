@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and the plain formats that stages exchange."""
+"""The plain formats that stages exchange, and locks and checksums on files."""
 
 import csv
 import errno
@@ -8,7 +8,6 @@ import json
 import os
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ import xxhash
 
 from swinvit.disks import writing
 from swinvit.errors import UserError
+from swinvit.partials import atomic
 
 MAX_LIST_BYTES = 4 << 30
 LOCK_POLL_SECONDS = 0.02
@@ -38,29 +38,6 @@ def copy_shipped(target: Path) -> tuple[int, int]:
         (target / file.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copy(file, target / file.parent.name)
     return len(missing), len(sources) - len(missing)
-
-
-def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a hidden name to write a file or folder at, and renames it to `path` if all went well."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    with writing(path, partial):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield partial
-            if partial.is_dir():
-                remove(path)
-            os.replace(partial, path)
-        finally:
-            if os.path.lexists(partial):  # on a read-only disk, even deleting nothing is an error
-                remove(partial)
 
 
 @contextmanager
@@ -90,12 +67,6 @@ def _flock(file: TextIO, operation: int) -> bool:
         if error.errno not in NO_LOCKS:
             raise
     return True
-
-
-def remove_partials(folder: Path) -> None:
-    """Deletes what killed writers left. Only for a folder that nobody else is writing to."""
-    for partial in folder.glob(".*.partial"):
-        remove(partial)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -157,12 +128,12 @@ def read_records(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def read_text(path: Path, max_bytes: int = MAX_LIST_BYTES) -> str:
+def read_text(path: Path, max_bytes: int = MAX_LIST_BYTES, errors: str = "strict") -> str:
     """A file that a person wrote."""
     try:
         if path.stat().st_size > max_bytes:
             raise UserError(f"{path} is larger than the limit of {max_bytes >> 20} MB. Is it the right file?")
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding="utf-8-sig", errors=errors)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:

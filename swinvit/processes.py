@@ -1,6 +1,7 @@
 """Spreading work over cores, ranks and the tasks of a job array, and stopping it."""
 
 import ctypes
+import mmap
 import multiprocessing
 import os
 import signal
@@ -28,6 +29,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOPPED_STATUS = 75  # saved and left early; only callers that ask for it get this in place of 0
 FAILURE_GRACE_SECONDS = 12
 _PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+_leaving_at = ctypes.c_double.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_double)))  # shared with forked workers
 _CANCEL_SIGNAL = signal.SIGUSR2
 _worker: "_Worker"
 
@@ -202,6 +204,15 @@ def run_ranks(command: Sequence[str], count: int) -> int:
     return max(1 if status and status < 0 else status or 0 for status in (rank.wait() for rank in ranks))
 
 
+def leave_by(moment: float) -> None:
+    """Tells whatever waits for storage, here or in a forked worker, to give up at that time."""
+    _leaving_at.value = moment
+
+
+def is_leaving() -> bool:
+    return 0 < _leaving_at.value <= time.time()
+
+
 class StopSignals:
     """Notes TERM, Ctrl-C and Slurm's USR1, for the loop to act on. A second Ctrl-C does not wait."""
 
@@ -217,5 +228,6 @@ class StopSignals:
         # Launchers pass on a Ctrl-C that the terminal has already delivered, so a quick repeat is not the user's.
         if self.received is None:
             self.received, self.first_at = signal.Signals(number).name, time.monotonic()
+            leave_by(time.time())
         elif number == signal.SIGINT and time.monotonic() - self.first_at > 2:
             os._exit(128 + number)

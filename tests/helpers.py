@@ -73,14 +73,14 @@ def cli(*arguments, status=0, **options):
     return result
 
 
-def call(*arguments):
+def call(*arguments, statuses=(0, 1)):
     """The same command in this process, which spares the imports. A UserError is raised, and JSON is returned."""
     from typer.testing import CliRunner
 
     from swinvit.cli import app
 
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code in (0, 1), result.output
+    assert result.exit_code in statuses, result.output
     return json.loads(result.stdout) if "--json" in arguments else result
 
 

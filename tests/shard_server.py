@@ -25,6 +25,7 @@ class Request:
     target: str  # the path and query, exactly as they were sent
     headers: Message
     at: float  # by time.monotonic()
+    method: str
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -44,11 +45,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         owner = self.server.owner
-        owner.requests.append(Request(self.path, self.headers, time.monotonic()))
+        owner.requests.append(Request(self.path, self.headers, time.monotonic(), self.command))
         name = self.path.partition("?")[0]
         file = owner.folder / unquote(name).lstrip("/")
         status = owner.next_statuses.popleft() if owner.next_statuses else owner.status
-        if status:
+        if status and not owner.spares(self.command, name):
             self.answer(status, {"Retry-After": owner.retry_after, "Content-Length": 0})
         elif name in owner.redirects:
             self.answer(302, {"Location": owner.redirects[name], "Content-Length": 0})
@@ -112,10 +113,15 @@ class ShardServer:
     def url(self):
         return f"http://{self.host}"
 
+    @property
+    def downloads(self):
+        return [request for request in self.requests if request.method == "GET"]
+
     def recover(self):
         """Ends every fault. These attributes are the switches."""
         self.status = None  # answers every request with this
         self.next_statuses = deque()  # answers one request with each of these first
+        self.spares = lambda method, path: False  # whether a request escapes those answers
         self.retry_after = None  # goes with those answers
         self.stall_after = None  # falls silent after this many bytes of each body
         self.cut_after = None  # hangs up after this many bytes of each body

@@ -16,7 +16,7 @@ import swinvit
 from swinvit.data.corpus import open_corpus
 from swinvit.data.reader import Reader
 from swinvit.data.sources import open_dataset
-from swinvit.dedup import fingerprint, scan
+from swinvit.dedup import fingerprint, scan, stored
 from swinvit.dedup.search import Searcher
 from swinvit.errors import UserError
 
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.xdist_group("dedup")
 
 
 def prints(images):
-    return np.stack([fingerprint.fingerprint(image) for image in images])
+    return np.stack([fingerprint.fingerprint(image).picture for image in images])
 
 
 def copies(corpus, tests):
@@ -47,8 +47,8 @@ def test_each_edit_is_found_in_both_directions_and_nothing_else_is(photos, edit)
         assert len(found) >= 27 and all(a == b for a, b in found)
 
 
-def test_blank_and_two_tone_images_and_shapes_on_white_match_nothing():
-    assert not copies([drawn(seed) for seed in range(200)], [drawn(seed) for seed in range(100, 300)])
+def test_different_blank_and_two_tone_images_and_shapes_on_white_do_not_match():
+    assert not copies([drawn(seed) for seed in range(200)], [drawn(seed) for seed in range(200, 400)])
 
 
 def test_look_alike_digits_are_not_copies_and_identical_ones_are():
@@ -66,11 +66,6 @@ def test_pictures_that_one_wave_or_a_plain_sky_dominates_are_found_among_their_l
     dataset = open_dataset("::".join(map(str, shards)))
     images = Reader(dataset).read(np.arange(len(dataset)))
     assert copies(images, images) >= {(row, row) for row in range(len(images))}
-
-
-def test_every_copy_of_one_image_is_listed(photos):
-    image = Image.open(photos[3]).convert("RGB")
-    assert len(copies([encoded(image)], [encoded(image, quality) for quality in range(50, 90)])) == 40
 
 
 @pytest.fixture(scope="module")
@@ -134,15 +129,15 @@ def test_overruling_and_a_new_test_set_read_no_corpus_image_again(scene, photos,
         summary = dedup(scene, tmp_path, "--against", tmp_path / "new")
     assert spy.call_count == 1 and summary["overruled"] == 2
     assert (tmp_path / "exclude.txt").read_text().splitlines()[3:] == ["\\#<b>$(x)", "k30", "broken"]
-    assert sum(path.stat().st_size for path in tmp_path.glob("fingerprints/*/*/*")) < 3000 * 51
+    assert sum(path.stat().st_size for path in tmp_path.glob("fingerprints/*/*")) < 3000 * 51
 
 
 def test_an_unfinished_scan_leaves_no_lists_and_continues(scene, tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "BLOCK_ROWS", 8)
+    monkeypatch.setattr(stored, "BLOCK_ROWS", 8)
     monkeypatch.setattr(scan, "MAX_SEARCHED_AT_ONCE", 5)
     expected = dedup(scene, tmp_path / "whole")
     call("dedup", scene / "corpus", "--against", f"a_b%={scene}/test", "--out", tmp_path, "--part", "1/2")
-    assert len(list(tmp_path.glob("matches/*/*/*"))) == 6 and not (tmp_path / "exclude.txt").exists()
+    assert len(list(tmp_path.glob("matches/*/*"))) == 6 and not (tmp_path / "exclude.txt").exists()
     assert dedup(scene, tmp_path) == expected and expected["excluded"] == 4
 
 

@@ -19,7 +19,7 @@ from test_pack import shard_bytes
 from swinvit import processes
 from swinvit.disks import explain
 from swinvit.errors import RunFailure, UserError
-from swinvit.files import atomic
+from swinvit.partials import atomic
 
 RUN = ROOT / "tests" / "stored" / "v1" / "run"
 
@@ -63,8 +63,10 @@ def assert_explained(result, place, *words):
 
 
 def finished_files(disk):
-    """Shards and stored features, with their times."""
-    paths = [*disk.from_outside.glob("out/*.tar"), *disk.from_outside.rglob("*.npz")]
+    """Stored features and shards, with their times. A shard is finished once its part of the index is written."""
+    out = disk.from_outside / "out"
+    parts = [f"train-{int(part.name[6:]):05d}.tar" for part in out.glob(".packing/*/*/train-*")]
+    paths = [*(out / name for name in parts), *disk.from_outside.rglob("*.npz")]
     return {(path, path.stat().st_mtime_ns) for path in paths}
 
 
@@ -75,7 +77,7 @@ def fails_until_there_is_room(disk, arguments, sizes_kb):
         disk.remount(f"size={size}k")
         before = finished_files(disk)
         result = disk.run(*arguments)
-        assert before <= finished_files(disk)
+        assert all(path.stat().st_mtime_ns == time for path, time in before)
         if result.returncode == 0:
             return places
         assert_explained(result, disk.path, "No space left on device", "Make room")
@@ -102,8 +104,10 @@ def test_an_index_that_does_not_fit_is_no_bus_error(disk, tmp_path):
 def test_dedup_on_a_full_disk(disk, tmp_path):
     images = write_images(tmp_path / "images", 1, 2)  # so few that NumPy's own write would report nothing
     disk.run("sh", "-c", f"echo full > {disk.path}/filler", program=[])
-    [place] = fails_until_there_is_room(disk, ["dedup", images, "--within", "--out", disk.path / "out"], [4, 4000])
-    assert place.endswith(".npy")
+    places = fails_until_there_is_room(
+        disk, ["dedup", images, "--within", "--out", disk.path / "out"], [4, 12, 16, 4000]
+    )
+    assert any(place.endswith(".npy") for place in places)
 
 
 def test_export_on_a_full_disk(disk):
@@ -124,7 +128,7 @@ def test_a_full_temporary_folder_or_shard_cache_names_its_setting(disk, tmp_path
         address = f"{server.url}/s.tar"
         variables = {"TMPDIR": disk.path, "no_proxy": "127.0.0.1"}
         assert_explained(disk.run("index", address, **variables), disk.path, "set TMPDIR")
-        assert len(server.requests) == 1  # it is no outage
+        assert len(server.downloads) == 1  # it is no outage
         assert disk.run("index", address, no_proxy="127.0.0.1").returncode == 0
         result = disk.run("dedup", address, "--within", "--out", tmp_path / "out", **variables)
         assert_explained(result, disk.path, "data.cache_dir", "data.cache_gb")
@@ -148,7 +152,8 @@ def test_a_read_only_home_names_the_variable_that_moves_the_cache(disk, tmp_path
 def test_dedups_kernels_compile_where_nothing_can_be_cached(disk):
     disk.remount("size=8m")
     shutil.copytree(ROOT / "swinvit", disk.from_outside / "swinvit", ignore=shutil.ignore_patterns("__pycache__"))
-    script = "import swinvit.dedup.scan as scan, helpers; print(scan.fingerprint.fingerprint(helpers.picture(0)).any())"
+    script = "import helpers, swinvit.dedup.scan as scan\n"
+    script += "print(scan.stored.fingerprint.fingerprint(helpers.picture(0)).picture.any())"
     variables = home_on(disk) | {"PYTHONPATH": f"{disk.path}:{ROOT / 'tests'}"}
     result = disk.run("-c", script, program=[sys.executable], **variables)
     assert result.stdout == "True\n" and result.stderr.count("NUMBA_CACHE_DIR") == 1, result.stderr

@@ -275,11 +275,11 @@ def test_a_command_exits_with_69_after_an_outage_and_then_continues(server, tmp_
     for number in range(20):
         write_tar(server.folder / f"s-{number}.tar", labelled([number]))
     arguments = [command, f"{server.url}/s-{{0..19}}.tar", *(["--out"] if command == "index" else []), tmp_path / "out"]
-    server.next_statuses.extend([None] * 3)
+    server.spares = lambda method, path: method == "HEAD" or path in ("/s-0.tar", "/s-1.tar", "/s-2.tar")
     server.status, server.retry_after = 429, 3600
     failed = cli(*arguments, "--patience-minutes", 0.02, status=69)
     assert "429" in failed.stderr and "Traceback" not in failed.stderr
     server.recover()
     server.requests.clear()
     cli(*arguments)
-    assert len(server.requests) == 17
+    assert len(server.downloads) == 17

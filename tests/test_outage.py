@@ -4,16 +4,17 @@ import os
 import subprocess
 import threading
 import time
-from collections import deque
 
 import pytest
 from helpers import SWINVIT, call, cli, events, labelled, last_checkpoint, series, small, train, wait_for, write_tar
 from shard_server import ShardServer
 
+import swinvit
+from swinvit.data.corpus import open_corpus
 from swinvit.errors import OUTAGE_STATUS, Outage
 
 pytestmark = pytest.mark.xdist_group("outage")
-SHARDS, GOOD_REQUESTS, STEPS = 40, 14, 50
+SHARDS, STEPS = 40, 50
 
 
 def overrides(data, run, *more):
@@ -40,12 +41,18 @@ def unbroken(folder):
 
 
 def failing_midway(server):
-    """The shards' address. The server answers a few more requests, and then only with 503."""
+    """The shards' address. The server answers 503 for those that the first steps do not need."""
     address = f"{server.url}/s-{{00..{SHARDS - 1}}}.tar"
     call("index", address)
+    corpus = open_corpus(swinvit.load_recipe("tiny_vit", overrides(address, "unused")))
+    early = {f"/s-{number:02d}.tar" for number in corpus.dataset.shard_of(corpus.order.batches(0, 25).ravel())}
+    server.status, server.spares = 503, lambda method, path: method == "HEAD" or path in early
     server.requests.clear()
-    server.next_statuses, server.status = deque([None] * GOOD_REQUESTS), 503
     return address
+
+
+def has_refused(server):
+    return any(not server.spares(request.method, request.target) for request in server.requests)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +60,7 @@ def long_outage(folder):
     """It takes two real minutes, with the default patience, so it goes on while the other tests run."""
 
     def outage():
-        wait_for(lambda: len(server.requests) > GOOD_REQUESTS, 300)
+        wait_for(lambda: has_refused(server), 300)
         time.sleep(60)
         server.refuse()
         time.sleep(60)
@@ -87,12 +94,29 @@ def test_past_its_patience_a_run_saves_and_exits_to_be_requeued(server, unbroken
     assert series(run) == pytest.approx(unbroken, abs=1e-4)
 
 
+@pytest.mark.parametrize("fault", ["errors", "silence"])
+def test_a_signal_ends_the_wait_and_the_run_saves(server, tmp_path, fault):
+    arguments = overrides(failing_midway(server), run := tmp_path / "run", "data.workers=2")
+    with subprocess.Popen([*SWINVIT, "pretrain", "tiny_vit", *arguments]) as process:
+        try:
+            wait_for(lambda: has_refused(server) and (run / "metrics.jsonl").exists() and series(run), 240)
+            if fault == "silence":
+                server.stall_after, server.status = 10, None
+            time.sleep(3)  # until it has used up what it had
+            process.terminate()
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+    (stopped,) = events(run, "stopped")
+    assert stopped["reason"] == "SIGTERM" and stopped["step"] == int(last_checkpoint(run).name[5:]) < STEPS
+
+
 def test_an_outage_during_validation_saves_too_unless_it_is_the_final_one(
     server, folder, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setenv("SLURM_JOB_ID", "7")  # however often it is requeued for an outage, it does not give up
     call("index", address := f"{server.url}/val/v.tar")
-    server.status = 503
+    server.status, server.spares = 503, lambda method, path: method == "HEAD"
     more = [f"data.val={address}", "data.patience_minutes=0", "train.steps=4", "run.val_every=3"]
     arguments = overrides(f"{folder}/served/s-*.tar", run := tmp_path / "run", *more)
     for _ in range(6):

@@ -16,7 +16,7 @@ from swinvit.data.decode import decode
 from swinvit.data.folders import longer_keys, short_key
 from swinvit.data.sources import open_dataset
 from swinvit.errors import UserError
-from swinvit.files import remove
+from swinvit.partials import remove
 
 
 def shard_bytes(folder):
@@ -123,8 +123,8 @@ def test_an_array_and_a_killed_run_write_what_one_process_does(tmp_path):
 
 
 def test_nothing_is_overwritten(tmp_path, shapes):
-    (tmp_path / "thesis.tex").write_text("mine")
-    with pytest.raises(UserError, match="is not empty"):
+    (tmp_path / "backup.tar").write_text("mine")
+    with pytest.raises(UserError, match="would clash with .*backup.tar"):
         call("pack", shapes / "folders", tmp_path)
     with pytest.raises(UserError, match="was packed with another holdout"):
         call("pack", shapes / "folders", shapes / "packed")

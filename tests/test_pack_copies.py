@@ -10,16 +10,21 @@ import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 
 import pytest
-from helpers import SWINVIT, call, picture, wait_for, write_tar
+from helpers import SWINVIT, call, labelled, picture, wait_for, write_tar
 from shard_server import ShardServer
 from test_pack import shard_bytes
 from test_sources import contents
 
 from swinvit.data import gunzip, pack, resumable
+from swinvit.data.pack_plan import PackOptions
+from swinvit.data.pack_receipt import Receipt, pack_output
 from swinvit.data.seekable import make_copy
+from swinvit.data.sources import find_source
 from swinvit.errors import UserError
+from swinvit.files import digest, write_json
 
 
 @pytest.fixture
@@ -58,11 +63,11 @@ def test_an_array_packs_any_mix_of_sources_like_one_process(server, tmp_path, ki
         for arguments in stage_arguments(stage, tasks):
             call("pack", source, tmp_path / "array", "--holdout", 1, *arguments)
         if stage == "scan":  # it leaves the merge nothing to scan
-            assert len(list((tmp_path / "array" / ".packing" / ".source.parts").iterdir())) == 3 * len(kinds)
+            assert len(list(tmp_path.glob("array/.packing/*/source/.parts/*"))) == 3 * len(kinds)
     call("pack", source, tmp_path / "array", "--holdout", 1)
     assert shard_bytes(tmp_path / "array") == shard_bytes(tmp_path / "plain")
     assert len(contents(tmp_path / "array")) == 15 * len(kinds)
-    assert len(server.requests) == kinds.count("r") + kinds.count("z")
+    assert len(server.downloads) == kinds.count("r") + kinds.count("z")
 
 
 def test_tasks_may_run_at_once_and_even_twice(tmp_path):
@@ -78,8 +83,9 @@ def test_tasks_may_run_at_once_and_even_twice(tmp_path):
 def test_of_different_requests_at_once_only_one_gets_the_folder(tmp_path):
     def claim(out, seed):
         start.wait()
-        pack._claim(out, {"seed": seed})
+        Receipt(pack_output(out), source, PackOptions(seed=seed))
 
+    source = find_source(str(write_tar(tmp_path / "s.tar", labelled(range(2)))))
     start = threading.Barrier(8)
     for attempt in range(5):
         with ThreadPoolExecutor(8) as pool:
@@ -205,7 +211,7 @@ def test_a_killed_download_is_continued(server, tmp_path):
     kept = json.loads(bookmark.read_text())["length"]
     server.recover()
     call("pack", f"{server.url}/whole.tar.gz", tmp_path / "killed")
-    assert kept and [request.headers["Range"] for request in server.requests] == [None, f"bytes={kept}-"]
+    assert kept and [request.headers["Range"] for request in server.downloads] == [None, f"bytes={kept}-"]
     assert shard_bytes(tmp_path / "killed") == shard_bytes(tmp_path / "plain")
 
 
@@ -213,6 +219,8 @@ def test_what_the_first_release_left_unfinished_is_not_trusted(server, tmp_path)
     source = write_outer(server.folder / "whole.tar.gz", range(3))
     left = tmp_path / "out" / ".packing" / "sources" / "0"
     left.mkdir(parents=True)
+    request = asdict(PackOptions()) | {"source": digest([f"{server.url}/whole.tar.gz"])}
+    write_json(tmp_path / "out" / "pack.json", {"version": 1, "request": request})
     (left / "fetched").write_bytes(source.read_bytes()[:4000])
     partial = left / ".whole.tar.gz.0123abcd.partial"
     partial.write_bytes(zlib.decompress(source.read_bytes(), 31)[:4000])

@@ -46,7 +46,7 @@ def test_http_with_retries_and_one_download_a_shard(shards, server):
     call("index", address)
     server.requests.clear()
     torch.testing.assert_close(batches(address, "data.workers=2"), batches(shards), atol=0, rtol=0)
-    assert sorted(request.target for request in server.requests) == [f"/s-{number}.tar" for number in range(4)]
+    assert sorted(request.target for request in server.downloads) == [f"/s-{number}.tar" for number in range(4)]
 
 
 def test_s3(shards, monkeypatch):

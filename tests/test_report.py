@@ -72,6 +72,7 @@ def test_an_older_result_never_stands_in_for_a_missing_one(tmp_path):
 def studied(name, accuracy, flop=1e9, validation=(), **settings):
     origin = {"step": 10, "flop": flop, "samples": 1000 * settings.get("fraction", 1)}
     entry = {"protocol": "linear", "setting": "", "task": "t", "mean": accuracy, "std": 0.01, "origin": origin}
+    entry["written"] = 0
     keys = {"model.init": None, "model.name": settings.get("model", "vit_a"), "data.fraction": settings.get("fraction")}
     return Run(name, [entry], 10, origin, keys, validation=list(validation))
 

@@ -18,10 +18,11 @@ import swinvit
 from swinvit.data.addresses import expand, redact
 from swinvit.data.corpus import open_corpus
 from swinvit.data.dataset import Shard
+from swinvit.data.exclusions import read_exclusions
 from swinvit.data.index import read_index
 from swinvit.data.reader import Reader
+from swinvit.data.sample_names import sample_names
 from swinvit.data.scan import scan_shard
-from swinvit.data.selection import read_exclusions, sample_names
 from swinvit.data.sources import open_dataset
 from swinvit.data.tar import END, TarWalker, header
 from swinvit.errors import UserError
@@ -144,7 +145,7 @@ def test_one_key_in_two_shards_is_two_samples(tmp_path):
     assert sample_names(dataset, [1, 2]) == ["s1", "s-1.tar:s0"]
     for line, rows in (("s0", [0, 2]), ("s-1.tar:s0", [2]), ("s2.JPG", [3])):
         (tmp_path / "list").write_text(f"\ufeff# mine\r\n\r\n {line} \r\n")
-        assert read_exclusions(dataset, tmp_path / "list")[0] == rows
+        assert read_exclusions(dataset, tmp_path / "list").rows == rows
     (tmp_path / "list").write_text("\n")
     with pytest.raises(UserError, match="is empty"):
         read_exclusions(dataset, tmp_path / "list")

@@ -26,7 +26,8 @@ from swinvit.models.vit import ViT
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.transfer import names, probes
 from swinvit.transfer.finetune import Finetuning
-from swinvit.transfer.tasks import guarded_images, open_task, parse
+from swinvit.transfer.guarding import guarded_images
+from swinvit.transfer.tasks import open_task, parse
 
 pytestmark = pytest.mark.xdist_group("transfer")
 QUICK = ["--set", "train.steps=14", "--set", "data.image_size=48", "--set", "train.batch_size=16"]
@@ -100,10 +101,12 @@ def test_the_probes_agree_with_scikit_learn(images):
         return np.pad((values - x.mean(0)) / (x.std(0) + 1e-5), ((0, 0), (0, 1)), constant_values=100)
 
     expected = Ridge(1024, fit_intercept=False).fit(prepared(x), 2 * np.eye(5)[y] - 1).predict(prepared(test))
-    np.testing.assert_allclose(probes.ridge(*given), expected, atol=1e-6)
+    np.testing.assert_allclose(probes.ridge(*given[:3])(given[3]), expected, atol=1e-6)
     neighbours = KNeighborsClassifier(20, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07))
-    assert (probes.nearest_neighbours(*given).argmax(1).numpy() == neighbours.fit(x, y).predict(test)).mean() > 0.995
-    scores, _ = probes.linear(*given[:3], given[3][:200], torch.tensor(labels[images:][:200]), given[3][200:], 0)
+    assert (
+        probes.nearest_neighbours(*given[:3])(given[3]).argmax(1).numpy() == neighbours.fit(x, y).predict(test)
+    ).mean() > 0.995
+    scores = probes.linear(*given[:3], given[3][:200], torch.tensor(labels[images:][:200]), 0)[0](given[3][200:])
     theirs = LogisticRegression().fit(x, y).score(test[200:], labels[images:][200:])
     assert (scores.argmax(1).numpy() == labels[images:][200:]).mean() >= theirs - 0.03
 

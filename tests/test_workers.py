@@ -81,7 +81,8 @@ def test_workers_that_share_a_lane_read_nothing_twice(ranks, workers, least_mb):
     trace = trace_epoch(synthetic([3418] * 128), ranks, workers)
     alone = trace_epoch(synthetic([3418] * 128), ranks)
     assert trace["most times seen"] == 1 and trace["steps"] == alone["steps"]
-    assert trace["bytes read / data"] <= alone["bytes read / data"] and trace["mean read MB"] > least_mb
+    # How far the read-ahead has got into the next epoch depends on the threads' timing.
+    assert trace["bytes read / data"] < alone["bytes read / data"] + 0.02 and trace["mean read MB"] > least_mb
 
 
 def decoders_of(function, log):

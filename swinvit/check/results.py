@@ -42,6 +42,7 @@ class Results:
     def __init__(self, folder: Path, machine: dict[str, Any], on_gpu: bool) -> None:
         self.path, self.machine, self.on_gpu = folder / "results.json", machine, on_gpu
         self.cases: dict[str, dict[str, Any]] = {}
+        self._write(None)
         if not on_gpu:
             print("There is no GPU here, so this only rehearses the check, at toy sizes.", flush=True)
 

@@ -4,6 +4,7 @@ These processes never compute on a GPU. Each has a child that does, and they agr
 """
 
 import os
+import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -19,8 +20,9 @@ from swinvit.check.case_process import CaseProcess, log_of
 from swinvit.check.parts import PARTS
 from swinvit.check.results import Outcome, Results, failure, new_folder
 from swinvit.check.setting import GPU, write_data
+from swinvit.console import say
 from swinvit.errors import RunFailure, UserError, nearest
-from swinvit.files import remove
+from swinvit.partials import remove
 from swinvit.processes import free_port, usable_cores
 from swinvit.train.hardware import device_name, software
 from swinvit.train.ranks import Ranks
@@ -93,21 +95,27 @@ def _time_for_a_case(seconds_left: float, cases_after: int) -> float:
 def check_names(parts: Sequence[str]) -> None:
     for part in parts:
         if part not in PARTS:
-            raise UserError(f"gpu-check has no part {part}. {nearest(part, PARTS)}")
+            timed = "The timed parts, such as steps, run in a clone with `make gpu-check PARTS=steps`."
+            raise UserError(f"gpu-check has no part {part}. {nearest(part, PARTS)} {timed}")
 
 
 def run_check(parts: Sequence[str], out: Path) -> bool:
     """Returns whether every case passed. No `parts` means all."""
     ranks = _join_supervisors()
     folder, machine = ranks.on_leader(lambda: new_folder(out)), _describe_machine(ranks)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # so that the generated data is deleted
+    results = Results(folder, machine, GPU) if ranks.leads else None
     try:
         ranks.on_leader(lambda: write_data(folder / "work", ranks.world))
         if not all(ranks.gather((folder / "work").exists())):
             raise UserError(f"Not every node sees {folder}. Give --out a folder on the shared disk.")
-        results = Results(folder, machine, GPU) if ranks.leads else None
         for part in PARTS:
             if part in parts or not parts:
                 _run_part(part, folder, ranks, results)
+    except KeyboardInterrupt:
+        say(f"The check was interrupted. The cases that had ended are in {folder / 'results.json'}")
+        raise
     finally:
         if ranks.leads:
             remove(folder / "work")

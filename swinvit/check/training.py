@@ -69,9 +69,10 @@ def collectives(work: Path) -> Figures:
     require(exchanged.equal(numbers) and gathered.equal(numbers), "Values from other ranks arrived changed.")
     require((summed == numbers.sum()).all(), "An all-reduce gave a wrong sum.")
     if ranks.world == 1:
-        return {}
+        return {"ranks": 1}
     values = torch.zeros(1 << (26 if GPU else 18), device=ranks.device)
-    return {"all-reduce GB/s": values.nbytes / best_seconds(lambda: dist.all_reduce(values), ranks.device) / 1e9}
+    seconds = best_seconds(lambda: dist.all_reduce(values), ranks.device)
+    return {"ranks": ranks.world, "all-reduce GB/s": values.nbytes / seconds / 1e9}
 
 
 def gradients(work: Path, model: str, *settings: str) -> Figures:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from swinvit.cli.common import Data, Json, LabelField, Part, show, table
+from swinvit.console import say
 from swinvit.errors import UserError, nearest
 
 commands = typer.Typer()
@@ -46,13 +47,15 @@ def pack(
     from swinvit.processes import ArrayTask
 
     if (stage or part) and stage not in packing.STAGES:
-        raise UserError(f"--part goes with a --stage. {nearest(stage or '', packing.STAGES)}")
+        raise UserError(f"An array's task needs one of the stages as --stage. {nearest(stage or '', packing.STAGES)}")
     lists = [str(path.absolute()) if path else None for path in (classes, keep_classes)]
     options = packing.PackOptions(
         short_side, holdout, seed, shard_mb, label_field, lists[0], lists[1], min_class_size, merge_duplicates
     )
     task = ArrayTask.parse(part) if part else None
     packing.pack(source, out, options, stage, task, _or_default(patience_minutes))
+    if stage:
+        say(f"This share of `{stage}` is done. After the last stage, run the command without --stage and --part.")
 
 
 @commands.command()
@@ -97,27 +100,28 @@ def audit(
 @commands.command()
 def dedup(
     data: Data,
-    out: Annotated[Path, typer.Option(help="The folder to write. Use it again to reuse its fingerprints.")],
+    out: Annotated[Path, typer.Option(help="The folder to write. Its test sets and fingerprints are kept.")],
     against: Annotated[
         list[str] | None, typer.Option(help="A test set, or a task as NAME=PATH. Repeat for more.")
     ] = None,
     within: Annotated[bool, typer.Option("--within", help="Also find copies inside DATA, and keep the first.")] = False,
+    drop: Annotated[
+        list[str] | None, typer.Option(help="Stop guarding a test set of an earlier run, by its name; or `within`.")
+    ] = None,
     label_field: LabelField = None,
     part: Part = None,
     as_json: Json = False,
 ) -> None:
     """Find copies of test images in DATA. Writes the list that keeps them out of training."""
-    from swinvit.data.sources import open_dataset
-    from swinvit.dedup.results import deduplicate
+    from swinvit.jobs.deduplication import deduplicate
     from swinvit.processes import ArrayTask
-    from swinvit.report.pairs import write_pairs_page
-    from swinvit.transfer.tasks import guarded_images
 
-    corpus, task = open_dataset(data, label_field=label_field), ArrayTask.parse(part) if part else None
-    if findings := deduplicate(corpus, guarded_images(against or []), out, within, task):
-        write_pairs_page(findings, out / "report.html")
-        summary, columns = findings.summary, ("name", "images", "leaked", "pairs", "false_matches_expected_at_most")
+    task = ArrayTask.parse(part) if part else None
+    if summary := deduplicate(data, label_field, against or [], within, drop or [], out, task):
+        columns = ("name", "images", "leaked", "pairs", "exact_only", "false_matches_expected_at_most")
         lines = table([{name: test[name] for name in columns} for test in summary["test_sets"]])
+        if any(test["exact_only"] for test in summary["test_sets"]):
+            lines.append("The exact_only images are too plain for edited copies to be found. Identical ones are.")
         lines.append(
             f"Excluded {summary['excluded']:,} of {summary['images']:,}. Train with data.exclude={out / 'exclude.txt'}"
         )

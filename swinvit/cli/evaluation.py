@@ -91,14 +91,15 @@ def transfer_due(
     as_json: Json = False,
 ) -> None:
     """Start the scheduled evaluations that are due. Safe to call at any time, as from cron."""
-    from swinvit.jobs.scheduled import start_due
+    from swinvit.jobs.scheduled import current_versions, start_due
 
     if not (run / "recipe.yaml").exists():
         raise UserError(f"{run} is not a run folder. Give the run's run.dir.")
-    report = start_due(run, slurm, retry)
+    versions = current_versions(run)
+    report = start_due(run, slurm, retry, versions=versions)
     while wait and (report["started"] or report["running"]):
         time.sleep(30 if slurm else 0.5)
-        report = start_due(run, slurm)
+        report = start_due(run, slurm, versions=versions)
     show(report, as_json, None if any(report.values()) else ["Nothing is due."])
     raise typer.Exit(1 if report["failed"] else 0)
 
@@ -122,7 +123,7 @@ def stage(
     """Put tasks and weights into the caches. For compute nodes that have no internet."""
     from swinvit.models.weights import read_weights
     from swinvit.train.captioning import load_tokenizer
-    from swinvit.transfer.tasks import guarded_images
+    from swinvit.transfer.guarding import guarded_images
 
     for name, (dataset, rows) in guarded_images(task or []).items():
         print(f"{name}: {len(rows):,} images in {dataset.name}")

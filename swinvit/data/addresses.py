@@ -14,6 +14,12 @@ from swinvit.recipe.schema import Address
 MAX_SHARDS = 1_000_000
 REDACTED = "<redacted>"
 SCHEMES = ("http", "https", "s3", "gs", "hf")
+# The parameters of signed URLs at Amazon, Google and Azure, and the usual names of tokens.
+_CREDENTIAL = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|s[eptvr]|spr|sk\w+|\w*token)=",
+    re.IGNORECASE,
+)
 SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 
@@ -38,6 +44,14 @@ def redact(address: str) -> str:
         return f"pipe:{REDACTED} {shard_name(address[address.index('pipe:') :])}"
     address = re.sub(r"(?<=://)[^/]*@", f"{REDACTED}@", address)
     return re.sub(r"(://[^?]*\?).*", rf"\1{REDACTED}", address, flags=re.DOTALL)  # a URL may hold spaces
+
+
+def without_secrets(address: str) -> str:
+    """What tells an address from others, however often it is signed anew. It is for digests, and not for showing."""
+    if is_pipe(address):
+        return address
+    query = address.partition("?")[2] if is_remote(address) else ""
+    return redact(address) + "&".join(part for part in query.split("&") if not _CREDENTIAL.match(part))
 
 
 def describe(address: Address) -> str:

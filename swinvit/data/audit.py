@@ -1,5 +1,6 @@
 """Reading all of a data set before a run does: what it holds, how it mixes, and what is damaged."""
 
+import glob
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -10,12 +11,12 @@ import torch
 from PIL import Image
 
 from swinvit.data.augment import augment
-from swinvit.data.classes import release_of
+from swinvit.data.classes import classes_beside, release_of
 from swinvit.data.crops import CROP_DRAWS, training_crop
 from swinvit.data.dataset import Dataset, Shard, blocks
 from swinvit.data.decode import BadImage, decodes, describe
 from swinvit.data.index import MANIFEST, merge_parts, read_index, write_part
-from swinvit.data.indexing import classes_beside, list_shards, scan
+from swinvit.data.indexing import list_shards, scan
 from swinvit.data.mixing import measure_mixing
 from swinvit.data.order import Order
 from swinvit.data.randomness import key, uniform
@@ -24,7 +25,9 @@ from swinvit.data.selection import usable_rows
 from swinvit.data.sources import Source, existing_index, find_source, open_source
 from swinvit.data.tar import DamagedShard
 from swinvit.errors import UserError
-from swinvit.files import atomic, read_json
+from swinvit.files import read_json
+from swinvit.outputs import Format, Output
+from swinvit.partials import scratch_folder
 from swinvit.processes import parallel_map
 from swinvit.recipe.schema import Data, Recipe
 
@@ -100,7 +103,17 @@ def _spread(values: Any, weights: Any = None) -> dict[str, int] | None:
     return dict(zip(points, map(int, found)))
 
 
-def _contact_sheet(dataset: Dataset, recipe: Recipe, path: Path) -> str | None:
+def _sheet_output(path: Path) -> Output:
+    def recognise(folder: Path) -> list[str]:
+        with Image.open(path) as image:
+            size = SHEET_COLUMNS * SHEET_PIXELS, SHEET_ROWS * SHEET_PIXELS
+            is_sheet = (image.format, image.mode, image.size, image.info) == ("PNG", "RGB", size, {})
+        return [path.name] if is_sheet else []
+
+    return Output(path.parent, Format("contact sheet", (glob.escape(path.name),), recognise=recognise))
+
+
+def _contact_sheet(dataset: Dataset, recipe: Recipe, output: Output, path: Path) -> str | None:
     count = SHEET_COLUMNS * SHEET_ROWS
     rows = np.unique((uniform(key(0, "sheet"), [0], 2 * count)[0] * len(dataset)).astype(int))
     if not (images := [data for data in Reader(dataset).read(rows) if decodes(data)]):
@@ -112,8 +125,8 @@ def _contact_sheet(dataset: Dataset, recipe: Recipe, path: Path) -> str | None:
     shown = images_shown.permute(0, 2, 3, 1).numpy()
     pixels = ((shown * recipe.data.std + recipe.data.mean) * 255).round().clip(0, 255).astype(np.uint8)
     grid = pixels.reshape(SHEET_ROWS, SHEET_COLUMNS, *pixels.shape[1:]).swapaxes(1, 2)
-    with atomic(path) as partial:
-        Image.fromarray(grid.reshape(SHEET_ROWS * SHEET_PIXELS, -1, 3)).save(partial, "PNG")
+    with output.replacing() as new:
+        Image.fromarray(grid.reshape(SHEET_ROWS * SHEET_PIXELS, -1, 3)).save(new / path.name, "PNG")
     return str(path)
 
 
@@ -145,9 +158,9 @@ def _classes(dataset: Dataset, batch_size: int) -> dict[str, Any]:
 
 
 def audit_data(address: str, batch_size: int, label_field: str | None, sheet: Path, recipe: Recipe) -> dict[str, Any]:
-    source = find_source(address, label_field=label_field)
-    with tempfile.TemporaryDirectory(prefix="swinvit-audit-") as work:
-        dataset, faults = (open_source(source), []) if source.files else _sound_shards(source, Path(work))
+    output, source = _sheet_output(sheet), find_source(address, label_field=label_field)
+    with scratch_folder(Path(tempfile.gettempdir())) as work:
+        dataset, faults = (open_source(source), []) if source.files else _sound_shards(source, work)
         if dataset is None:
             return {"data": source.name, "samples": 0, "damage": faults}
         images, undecodable = _decode_all(dataset)
@@ -160,6 +173,6 @@ def audit_data(address: str, batch_size: int, label_field: str | None, sheet: Pa
             "skipped": dataset.skipped,
             **_classes(dataset, batch_size),
             **images,
-            "contact_sheet": _contact_sheet(dataset, recipe, sheet),
+            "contact_sheet": _contact_sheet(dataset, recipe, output, sheet),
             "damage": faults + undecodable,
         }

@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from swinvit.data.addresses import is_remote
+from swinvit.data.addresses import is_remote, redact
 from swinvit.data.dataset import Shard
 from swinvit.data.download import PATIENCE_MINUTES, download, leave_if_exiting
 from swinvit.disks import explain
 from swinvit.errors import Outage, UserError
-from swinvit.files import digest, locked, write_json
+from swinvit.files import checksum, digest, locked, write_json
+from swinvit.outputs import HEX_NAME
 from swinvit.recipe.schema import Data
 
 ELSEWHERE = "move the shard cache with data.cache_dir or TMPDIR, and keep data.cache_gb within the room there"
@@ -59,9 +60,9 @@ class ShardCache:
         return self.stage or is_remote(shard.address)
 
     def _reserve(self, partial: Path, size: int) -> None:
-        with locked(self.folder / "lock"):
+        with locked(self.folder / ".swinvit-shards.lock"):
             held = []
-            for path in self.folder.glob("*.shard*"):
+            for path in self.folder.glob(f"{HEX_NAME}-[0-9]*.shard*"):
                 with suppress(FileNotFoundError):
                     # A download counts at its full size, which is in its name.
                     held.append((path.stat().st_mtime, int(path.name.split(".")[0].split("-")[1]), path))
@@ -87,8 +88,9 @@ class ShardCache:
         return descriptor
 
     def _open(self, shard: Shard) -> int:
-        version = None if shard.span else shard.digest  # tars within an outer one share its copy
-        path = self.folder / f"{digest(shard.address, version, shard.mtime_ns)}-{shard.size}.shard"
+        # Tars within an outer one, which is always local, share its copy.
+        version = (shard.digest, shard.checksum) if is_remote(shard.address) else os.stat(shard.address).st_mtime_ns
+        path = self.folder / f"{digest(shard.address, version)}-{shard.size}.shard"
         with suppress(FileNotFoundError):
             return os.open(path, os.O_RDONLY)
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -108,6 +110,11 @@ class ShardCache:
         self._reserve(partial, shard.size)
         try:
             download(shard.address, partial, shard.size, self.patience_minutes)
+            if shard.checksum and is_remote(shard.address) and checksum(partial) != shard.checksum:
+                raise UserError(
+                    f"{redact(shard.address)} has changed since it was indexed. "
+                    "Restore it, or run `swinvit index` on the data again."
+                )
             descriptor = os.open(partial, os.O_RDONLY)
             partial.replace(path)
         finally:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from swinvit.data.addresses import is_remote
 from swinvit.data.dataset import Dataset
 from swinvit.errors import UserError
-from swinvit.files import read_lines
+from swinvit.files import digest, read_lines
 
 CLASS_FILES = ("classes.txt", "classnames.txt")
 _SYNSET = re.compile(r"n\d{8}")
@@ -44,6 +45,25 @@ def read_classes(path: Path, unique: bool = True) -> list[str]:
     if unique and (repeated := [name for name, count in Counter(names).items() if count > 1]):
         raise UserError(f"{path} lists {repeated[0]!r} twice. Give each class a name of its own.")
     return names
+
+
+def class_list_beside(address: str) -> Path | None:
+    """`pack` leaves its class list beside the shards, and CLIP_benchmark one folder up."""
+    if is_remote(address):
+        return None
+    folder = Path(address).parent
+    lists = [folder / name for name in CLASS_FILES] + [folder.parent / "classnames.txt"]
+    return next(filter(Path.exists, lists), None)
+
+
+def classes_beside(address: str) -> list[str] | None:
+    path = class_list_beside(address)
+    return read_classes(path, unique=False) if path else None
+
+
+def list_digest(path: Path | str | None) -> str | None:
+    """Of what a list says, however it is spaced."""
+    return digest([line for _, line in read_lines(Path(path))]) if path else None
 
 
 def are_synsets(names: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """A recipe's data, opened and checked: everything about it that can be refused before the first step."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ import numpy as np
 from swinvit.data import order
 from swinvit.data.cache import ShardCache
 from swinvit.data.classes import label_map, training_classes
+from swinvit.data.contents import Contents
 from swinvit.data.dataset import Dataset
+from swinvit.data.exclusions import Guarded, other_data
 from swinvit.data.mixing import require_mixing
 from swinvit.data.reader import Reader
 from swinvit.data.selection import Selection, exclusion_lists, select, usable_rows
-from swinvit.data.sources import PACKED_INDEX, open_dataset
+from swinvit.data.sources import is_packed, open_dataset
 from swinvit.errors import UserError
 from swinvit.files import digest
 from swinvit.recipe.schedule import Schedule
@@ -52,6 +55,9 @@ class Corpus:
     order: order.Order
     schedule: Schedule
     val: Split | None
+    # Both are for the run's record, so they are found only where the data is opened with its checks.
+    contents: str | None = None  # None too where it would take reading a large data set for nothing else
+    clean_against: Sequence[Guarded] = ()
 
     @property
     def dataset(self) -> Dataset:
@@ -61,6 +67,7 @@ class Corpus:
         """What must not change under a run. Paths are left out, so that data can move."""
         return {
             "data fingerprint": self.dataset.fingerprint,
+            "images": self.contents,
             "samples to train on": self.order.size,
             "class list": digest(self.classes),
             "excluded samples": self.selection.exclusion_digest if self.selection.excluded else None,
@@ -84,12 +91,22 @@ def _validation(recipe: Recipe, reader: Reader, classes: list[str], selection: S
     if selection.held_out is not None:
         return Split.of(reader, classes, "data.train", selection.held_out)
     address = data.val
-    if address is None and isinstance(data.train, str) and (Path(data.train) / HOLDOUT / PACKED_INDEX).is_dir():
+    if address is None and isinstance(data.train, str) and is_packed(Path(data.train) / HOLDOUT):
         address = str(Path(data.train) / HOLDOUT)
     if address is None or address == "none":
         return None
     dataset = open_dataset(address, "val", data.label_field, check=check, patience_minutes=data.patience_minutes)
     return Split.of(Reader(dataset, reader.cache), classes, "data.train")
+
+
+def _with_evidence(corpus: Corpus) -> Corpus:
+    """A list makes the data clean only if the data still has the images that were scanned."""
+    evidence = {each.path: each.evidence for each in corpus.selection.lists if each.evidence}
+    contents = Contents(corpus.reader).read() if evidence else Contents(corpus.reader).if_cheap()
+    for path in evidence:
+        if evidence[path].contents != contents:
+            raise other_data(path, corpus.dataset)
+    return replace(corpus, contents=contents, clean_against=[t for each in evidence.values() for t in each.guarded])
 
 
 def open_corpus(recipe: Recipe, check: bool = True) -> Corpus:
@@ -109,4 +126,5 @@ def open_corpus(recipe: Recipe, check: bool = True) -> Corpus:
     if check and not captions:
         require_mixing(dataset, lanes, recipe.mixes)
     val = None if captions else _validation(recipe, reader, classes, selection, check)
-    return Corpus(recipe, reader, classes, selection, lanes, Schedule(recipe, lanes.steps_per_epoch), val)
+    corpus = Corpus(recipe, reader, classes, selection, lanes, Schedule(recipe, lanes.steps_per_epoch), val)
+    return _with_evidence(corpus) if check else corpus

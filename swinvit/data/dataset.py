@@ -6,10 +6,12 @@ from functools import cached_property
 
 import numpy as np
 import xxhash
+from numpy.typing import ArrayLike
 
 from swinvit.files import digest
 
 SAMPLE = np.dtype([("offset", "<u8"), ("key_hash", "<u8"), ("size", "<u4"), ("label", "<i4")])
+FILE_STAMP = np.dtype([("size", "<i8"), ("mtime_ns", "<i8"), ("ctime_ns", "<i8"), ("inode", "<u8")])
 SKIPPED = -1  # the data says to leave this sample out
 UNLABELLED = -2
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "png", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "avif")
@@ -19,6 +21,11 @@ MAX_CLASSES = 10_000_000
 
 def key_hash(key: str) -> int:
     return xxhash.xxh3_64_intdigest(key.encode(errors="surrogateescape"))
+
+
+def digest_of_images(hashes: ArrayLike) -> str:
+    """Given the hash of each one's bytes."""
+    return digest(np.asarray(hashes, "<u8").tobytes())
 
 
 def blocks(size: int, block: int = 1 << 21) -> Iterator[slice]:
@@ -59,6 +66,9 @@ class Shard:
     samples: int = 0
     digest: str = ""  # of what the scan found in it
     span: tuple[int, int] | None = None  # where a tar lies inside an outer one
+    images: str = ""  # the digest of its images' bytes, where indexing read them
+    version: str = ""  # of a remote file: its ETag, or else its time
+    checksum: str = ""  # of a remote file's bytes
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class Dataset:
     skipped: int = 0
     unlabelled: int = 0
     image_bytes: int = 0
-    modified_ns: int = 0  # of the newest loose file
+    file_stamps: np.ndarray = field(default_factory=lambda: np.empty(0, FILE_STAMP))  # of each loose file
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -91,11 +101,6 @@ class Dataset:
     @cached_property
     def _rows_with_extra_labels(self) -> np.ndarray:
         return np.ascontiguousarray(self.extra_labels[:, 0])
-
-    @property
-    def stamp(self) -> str:
-        """For caches. Unlike the fingerprint, it also changes when an image is rewritten at its old size."""
-        return digest(self.fingerprint, self.modified_ns, [shard.mtime_ns for shard in self.shards])
 
     @property
     def class_names(self) -> list[str]:

@@ -127,6 +127,22 @@ def decode(data: bytes, short_side: int | None = None, grey: bool = False) -> np
     return np.array(image.convert("L") if grey else image)
 
 
+class Glance(NamedTuple):
+    grey: np.ndarray  # as `decode` gives it
+    top_row: np.ndarray  # [W, 3], exactly as a whole decoding would
+    height: int
+
+
+def glance(data: bytes, short_side: int) -> Glance:
+    if jpeg := _ordinary_jpeg(data):
+        grey = _turbo(data, jpeg, _shrink_for(min(jpeg.height, jpeg.width), short_side), jpeg.height, "GRAY")
+        top = _turbo(data, jpeg, 1, 1, "RGB")
+        if grey is not None and top is not None:
+            return Glance(grey[..., 0], top[0], jpeg.height)
+    image = _pillow(data)
+    return Glance(np.array(image.convert("L")), np.asarray(image.crop((0, 0, image.width, 1)))[0], image.height)
+
+
 def decode_box(data: bytes, choose: Callable[[int, int], Box], size: int) -> np.ndarray:
     """The box that `choose(height, width)` picks, decoding no more than a `size` by `size` result needs."""
     if jpeg := _ordinary_jpeg(data):

@@ -2,6 +2,7 @@
 
 import concurrent.futures.thread  # noqa: F401 (see _exiting)
 import ctypes
+import io
 import mmap
 import os
 import random
@@ -18,8 +19,9 @@ from swinvit.data import transports
 from swinvit.data.addresses import is_pipe, redact
 from swinvit.data.fetch_errors import CHECK_COMMAND, FetchError, Outlook, from_library
 from swinvit.data.resumable import Bookmark
-from swinvit.data.transports import Position
+from swinvit.data.transports import Position, Receiver
 from swinvit.errors import Outage, UserError
+from swinvit.processes import is_leaving
 from swinvit.recipe.schema import Data
 
 PATIENCE_MINUTES = Data().patience_minutes
@@ -27,7 +29,9 @@ DOUBT_SECONDS = 20.0  # the patience with a failure that may just as well be a t
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 15.0  # how long GPUs may idle after the storage is back
 RECOVERY_SECONDS = 10.0  # a connection that lasts this long counts as the end of an outage
+LEAVING_SECONDS = 3.0  # the silence that a run puts up with once it has been told to stop
 POLL_SECONDS = 0.1
+Read = Callable[[str, Position, Receiver], None]
 
 # Python joins the threads of every pool before it runs `atexit`. This hook runs before theirs, which the import of
 # concurrent.futures.thread has registered, so that a thread that waits for storage does not hold up the exit.
@@ -44,6 +48,14 @@ def leave_if_exiting() -> None:
     """Ends a thread that waits for a shard, once the rest of its process is done."""
     if _exiting.is_set():
         raise SystemExit
+
+
+def _sleep(seconds: float) -> None:
+    """A run that has been told to stop must save while there is time, so it waits no longer."""
+    until = time.monotonic() + seconds
+    while (left := until - time.monotonic()) > 0 and not is_leaving():
+        _exiting.wait(min(left, POLL_SECONDS))
+        leave_if_exiting()
 
 
 class _GivenUp(BaseException):
@@ -87,8 +99,9 @@ class _File:
 class _Attempt:
     """Reads in a thread of its own, which can be left behind if it hangs, whichever library it is in."""
 
-    def __init__(self, address: str, file: _File, size: int | None) -> None:
+    def __init__(self, address: str, file: _File, size: int | None, read: Read) -> None:
         self.address = address
+        self.read = read
         self.file = file
         self.size = size
         self.started_at = time.monotonic()
@@ -103,7 +116,7 @@ class _Attempt:
 
     def _read(self) -> None:
         try:
-            transports.read(self.address, self.file.wanted(), self)
+            self.read(self.address, self.file.wanted(), self)
         except _GivenUp:
             pass
         except FetchError as error:
@@ -148,12 +161,14 @@ class _Attempt:
 
 
 class _Download:
-    def __init__(self, address: str, file: _File, size: int | None, patience_seconds: float) -> None:
+    def __init__(self, address: str, file: _File, size: int | None, patience_seconds: float, read: Read) -> None:
         self.address = address
+        self.read = read
         self.name = redact(address)
         self.host = "" if is_pipe(address) else address.partition("://")[2].partition("/")[0]
         self.file = file
         self.size = size
+        self.indexed = size is not None  # a size comes from an index
         self.patience_seconds = patience_seconds
         self.furthest = file.position.offset if file.position.version else 0
         self.progress_at = time.monotonic()  # when `furthest` last grew
@@ -170,7 +185,7 @@ class _Download:
         self._announce_recovery()
 
     def _attempt(self) -> None:
-        attempt = _Attempt(self.address, self.file, self.size)
+        attempt = _Attempt(self.address, self.file, self.size, self.read)
         try:
             self._watch(attempt)
         finally:
@@ -191,6 +206,8 @@ class _Download:
         while not attempt.finished.wait(POLL_SECONDS):
             leave_if_exiting()
             silence = time.monotonic() - attempt.heard_at
+            if is_leaving() and silence > LEAVING_SECONDS:
+                raise FetchError(f"nothing has come for {duration(silence)}", Outlook.PASSING)
             if silence > transports.STALL_SECONDS:
                 reason = f"nothing has come for {duration(silence)}"
                 if silence > self.patience_seconds:
@@ -209,7 +226,7 @@ class _Download:
             raise FetchError(reason, Outlook.DOUBTFUL, f"{remedy} If it has changed, run `swinvit index` again.")
 
     def _is_outage(self, error: FetchError) -> bool:
-        has_worked = self.size is not None or self.host in _hosts_reached  # a size comes from an index
+        has_worked = self.indexed or self.host in _hosts_reached
         return error.outlook is Outlook.PASSING or (error.outlook is Outlook.UNLESS_MISTYPED and has_worked)
 
     def _wait_or_give_up(self, error: FetchError) -> None:
@@ -223,9 +240,8 @@ class _Download:
         if left <= 0:
             raise self._verdict(error) from None
         self._warn(error.reason, left)
-        _exiting.wait(min(left, error.retry_after + self.pause * _jitter.uniform(0.5, 1)))
-        leave_if_exiting()
-        if error.retry_after > left:
+        _sleep(min(left, error.retry_after + self.pause * _jitter.uniform(0.5, 1)))
+        if error.retry_after > left or is_leaving():
             raise self._verdict(error) from None
         self.pause = min(2 * self.pause, LONGEST_PAUSE_SECONDS)
 
@@ -270,8 +286,21 @@ def download(
         elif file.position.offset:
             say(f"Fetching {redact(address)} from its start again, since it cannot be continued safely.")
         try:
-            _Download(address, file, size, 60 * patience_minutes).run()
+            _Download(address, file, size, 60 * patience_minutes, transports.read).run()
         except Outage:
             file.save()
             raise
         file.save()
+
+
+def probe(address: str, patience_minutes: float = PATIENCE_MINUTES, indexed: bool = False) -> Position:
+    """A remote file's size and version, as far as its server tells them. It waits out an outage as `download` does."""
+    answers = []
+
+    def ask(address: str, wanted: Position, receiver: Receiver) -> None:
+        answers.append(transports.describe(address))
+
+    asking = _Download(address, _File(io.BytesIO(), None), None, 60 * patience_minutes, ask)
+    asking.indexed = indexed
+    asking.run()
+    return answers[-1]

@@ -12,12 +12,14 @@ import numpy as np
 
 from swinvit.console import track
 from swinvit.data.classes import sort_classes
-from swinvit.data.dataset import IMAGE_EXTENSIONS, SAMPLE, SKIPPED, UNLABELLED, Dataset, Strings, key_hash
+from swinvit.data.dataset import FILE_STAMP, IMAGE_EXTENSIONS, SAMPLE, SKIPPED, UNLABELLED, Dataset, Strings, key_hash
 from swinvit.errors import UserError
 from swinvit.files import digest, read_lines
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt")
-SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+IMAGE_SUFFIXES = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
+SPLITS = {name for names in SPLIT_NAMES.values() for name in names}
 _IMAGE = rf"\.(?:{'|'.join(IMAGE_EXTENSIONS)})"
 _ROW = re.compile(rf"""\s*("?)(.*?{_IMAGE})\s*\1\s*(?:([,;\t|]|\s)\s*(.*))?""", re.IGNORECASE)
 
@@ -61,10 +63,10 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
     samples["key_hash"], samples["label"] = np.fromiter(map(key_hash, keys), np.uint64), labels
     try:
         found = map(os.stat, track(paths, f"Checking the files of {name}", len(paths)))
-        sizes, times = zip(*((status.st_size, status.st_mtime_ns) for status in found))
+        stamps = np.fromiter(((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in found), FILE_STAMP)
     except OSError as error:
         raise UserError(f"{name} names {error.filename}: {error.strerror}. Restore it, or remove its line.") from None
-    samples["size"] = np.minimum(sizes, 2**32 - 1)
+    samples["size"] = np.minimum(stamps["size"], 2**32 - 1)
     return Dataset(
         name,
         digest(samples.tobytes(), classes),
@@ -76,7 +78,7 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
         skipped=int((samples["label"] == SKIPPED).sum()),
         unlabelled=int((samples["label"] == UNLABELLED).sum()),
         image_bytes=int(samples["size"].sum(dtype=np.int64)),
-        modified_ns=max(times),
+        file_stamps=stamps,
     )
 
 
@@ -92,6 +94,16 @@ def _images_under(folder: str, above: frozenset[str] = frozenset()) -> list[str]
         elif entry.name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS:
             found.append(entry.path)
     return found
+
+
+def first_file_under(folder: Path, suffixes: tuple[str, ...]) -> Path | None:
+    """Any visible file with one of those endings, at any depth."""
+    for parent, inner, names in os.walk(folder, followlinks=True):
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
+        for name in names:
+            if name.lower().endswith(suffixes) and not name.startswith("."):
+                return Path(parent, name)
+    return None
 
 
 def from_folder(folder: Path) -> Dataset:

@@ -13,21 +13,42 @@ from numpy.typing import DTypeLike
 
 from swinvit.console import track
 from swinvit.data.addresses import REDACTED, SCHEMES, is_remote, redact
-from swinvit.data.classes import check_range, sort_classes
+from swinvit.data.classes import check_range, class_list_beside, list_digest, sort_classes
 from swinvit.data.dataset import SAMPLE, SKIPPED, UNLABELLED, Dataset, Shard, Strings
 from swinvit.data.scan import Scan
 from swinvit.errors import UserError
-from swinvit.files import atomic, checksum, digest, read_json, write_json
+from swinvit.files import checksum, digest, read_json, write_json
+from swinvit.outputs import Format, Output
+from swinvit.partials import atomic
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
+PARTS = ".parts"  # what an unfinished `swinvit index` has scanned
 MAX_SAMPLES = 2**32 - 1
+COLUMNS = ("samples", "extra_labels", "keys", "keys_ends", "captions", "captions_ends")
+
+
+def _is_sound(manifest: dict[str, Any]) -> bool:
+    return manifest["checksum"] == digest({name: value for name, value in manifest.items() if name != "checksum"})
+
+
+def _recognise(folder: Path) -> list[str]:
+    manifest = read_json(folder / MANIFEST, VERSION)
+    return [MANIFEST, PARTS, *manifest["files"]] if _is_sound(manifest) else []
+
+
+INDEX = Format("index", (MANIFEST, *(f"{column}.npy" for column in COLUMNS)), (PARTS,), _recognise)
+
+
+def is_index(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and (folder / "samples.npy").exists()
 
 
 def write_part(path: Path, shard: Shard, scan: Scan) -> None:
     """One shard's share of an index: a line of JSON, then arrays."""
     keys, captions = Strings.of(scan.keys), Strings.of(scan.captions)
     facts = {"size": shard.size, "mtime_ns": shard.mtime_ns, "samples": len(scan.rows), "digest": scan.digest}
+    facts |= {"images": shard.images, "version": shard.version, "checksum": shard.checksum}
     head = {"shard": facts, "names": scan.names, "keys": len(keys.text), "captions": len(captions.text)}
     head["extra_labels"] = scan.extra_labels
     with atomic(path) as partial, partial.open("wb") as file:
@@ -69,9 +90,14 @@ def _new_column(path: Path, dtype: DTypeLike, length: int) -> np.memmap:
 
 
 def merge_parts(
-    shards: Sequence[Shard], parts: Sequence[Path], folder: Path, classes: list[str] | None, label_field: str | None
+    shards: Sequence[Shard],
+    parts: Sequence[Path],
+    folder: Path,
+    classes: list[str] | None,
+    label_field: str | None,
+    classes_given: bool = False,
 ) -> None:
-    """`classes` names the labels where the shards hold numbers."""
+    """`classes` names the labels where the shards hold numbers. Unless given, they follow the list beside those."""
     heads = [part_head(part) for part in parts]
     shards = [replace(shard, **head["shard"]) for shard, head in zip(shards, heads)]
     total = sum(shard.samples for shard in shards)
@@ -82,8 +108,7 @@ def merge_parts(
     number = {name: label for label, name in enumerate(classes or [])}
     counts, extra_labels, image_bytes = np.zeros(2, np.int64), [], 0
 
-    with atomic(folder) as partial:
-        partial.mkdir()
+    with Output(folder, INDEX).replacing() as partial:
         table = _new_column(partial / "samples.npy", SAMPLE, total)
         columns = {
             column: Strings(
@@ -125,6 +150,8 @@ def merge_parts(
             "label_field": label_field,
             "columns": list(columns),
             "classes": classes,
+            "classes_given": classes_given,
+            "class_list": None if classes_given else list_digest(class_list_beside(shards[0].address)),
             "class_counts": counts[2:].tolist(),
             "shards": [asdict(shard) | {"address": _stored_address(shard, folder)} for shard in shards],
         }
@@ -159,7 +186,7 @@ def read_index(folder: Path, name: str, addresses: Sequence[str] | None = None, 
         return array
 
     try:
-        if manifest.pop("checksum") != digest(manifest):
+        if not _is_sound(manifest):
             raise ValueError(f"{MANIFEST} fails its checksum")
         for file, expected in manifest["files"].items() if check else ():
             if checksum(folder / file) != expected:

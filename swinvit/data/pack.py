@@ -1,32 +1,32 @@
 """Writing any data set as globally shuffled, indexed shards."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
 from swinvit.console import say
-from swinvit.data.addresses import is_remote, shard_name
-from swinvit.data.classes import check_range, read_classes
+from swinvit.data.addresses import shard_name
+from swinvit.data.classes import check_range, classes_beside, read_classes
 from swinvit.data.corpus import HOLDOUT
 from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.download import PATIENCE_MINUTES
-from swinvit.data.index import MANIFEST, merge_parts, write_part
-from swinvit.data.indexing import build_index, classes_beside, list_shards, scan_to_parts
-from swinvit.data.pack_plan import PackOptions, hash_images, make_plan
+from swinvit.data.index import INDEX, MANIFEST, PARTS, merge_parts, part_head, write_part
+from swinvit.data.indexing import build_index, list_shards, scan_to_parts
+from swinvit.data.pack_plan import PackOptions, Plan, hash_source, make_plan
+from swinvit.data.pack_receipt import LISTS, Receipt, is_read_in_place, pack_output, source_stamp
 from swinvit.data.reader import Reader
 from swinvit.data.seekable import make_copy, needs_copy
 from swinvit.data.shard_writer import write_shard
-from swinvit.data.sources import PACKED_INDEX, PACKING, Source, existing_index, find_source, open_source
-from swinvit.disks import writing
+from swinvit.data.sources import PACKED_INDEX, PACKING, Source, find_source, is_packed, open_source
 from swinvit.errors import UserError
-from swinvit.files import digest, locked, read_json, remove, remove_partials, write_json, write_text
+from swinvit.files import write_json, write_text
+from swinvit.outputs import Output
+from swinvit.partials import remove
 from swinvit.processes import ArrayTask, parallel_map
 
-RECEIPT = "pack.json"
 STAGES = ("scan", "merge", "hash", "write")
 
 
@@ -38,10 +38,9 @@ def _make_copies(copies: Sequence[tuple[str, str]], patience_minutes: float) -> 
     list(parallel_map(copy, copies, "Fetching and decompressing"))
 
 
-def _open(source: Source, work: Path, task: ArrayTask | None, patience_minutes: float) -> Dataset | None:
-    """The source with an index, or None for an array's task, which only does its share of the scanning."""
-    if not source.shards or (existing_index(source) and not is_remote(source.shards[0])):
-        return None if task else open_source(source)
+def _copy_and_index(source: Source, work: Path, task: ArrayTask | None, patience_minutes: float) -> Dataset | None:
+    """Returns None for an array's task, which only does its share of the scanning."""
+    assert source.shards
     index = work / "source"
     copies = {
         address: str(work / "sources" / str(number) / shard_name(address))
@@ -57,7 +56,8 @@ def _open(source: Source, work: Path, task: ArrayTask | None, patience_minutes: 
             # on all of its cores, and only the tars that are read in place are shared out.
             copied = list_shards(local, only=[path for _, path in own_copies])
             in_place = list_shards(local, only=[address for address in source.shards if address not in copies])
-            scan_to_parts([*copied, *task.share(in_place)], index, source.label_field)
+            Output(index, INDEX).reserve()
+            scan_to_parts([*copied, *task.share(in_place)], index / PARTS, source.label_field)
         else:
             build_index(local, index, source.label_field, classes_beside(source.shards[0]))
     return None if task else open_source(Source(source.name, shards=local), index)
@@ -75,37 +75,54 @@ def _outputs(folder: Path, split: str, rows: np.ndarray, per_shard: int, work: P
     return [_Output(folder / f"{split}-{n:05d}.tar", work / f"{split}-{n}", piece) for n, piece in enumerate(pieces)]
 
 
+def _is_written(output: _Output) -> bool:
+    """A run on an earlier state of the source may have left another shard under its name."""
+    if not (output.part.exists() and output.shard.exists()):
+        return False
+    noted, status = part_head(output.part)["shard"], output.shard.stat()
+    return (noted["size"], noted["mtime_ns"]) == (status.st_size, status.st_mtime_ns)
+
+
 def _finish(folder: Path, split: str, outputs: list[_Output], classes: list[str] | None) -> None:
-    remove_partials(folder)
-    if classes:
-        write_text(folder / "classes.txt", "".join(f"{name}\n" for name in classes))
+    for stale in set(folder.glob(f"{split}-{'[0-9]' * 5}.tar")) - {output.shard for output in outputs}:
+        stale.unlink()
+    if not outputs:
+        return
     names, lengths = [output.shard.name for output in outputs], [len(output.rows) for output in outputs]
     described = {"name": split, "filenames": names, "shard_lengths": lengths, "num_samples": sum(lengths)}
-    write_json(folder / "_info.json", {"name": folder.name, "splits": {split: described}})  # timm reads this
+    with pack_output(folder).replacing(*LISTS) as new:
+        if classes:
+            write_text(new / "classes.txt", "".join(f"{name}\n" for name in classes))
+        write_json(new / "_info.json", {"name": folder.name, "splits": {split: described}})  # timm reads this
     shards = [Shard(str(output.shard), output.shard.name) for output in outputs]
     merge_parts(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, None)
 
 
-def _claim(out: Path, request: dict[str, object]) -> None:
-    """Marks `out` as this request's, unless it holds anything else."""
-    receipt = out / RECEIPT
-    if not receipt.exists():
-        occupied = out.is_file() or (out.exists() and any(not name.startswith(".") for name in os.listdir(out)))
-        if occupied and not receipt.exists():  # another task of the array may have just written it
-            raise UserError(f"{out} is not empty. Choose a new folder.")
-        with writing(receipt), locked(out / PACKING / "claim.lock"):
-            if not receipt.exists():
-                write_json(receipt, {"version": 1, "request": request})
-    if (found := read_json(receipt, 1)["request"]) != request:
-        changed = ", ".join(name for name in request if found.get(name) != request[name])
-        raise UserError(f"{out} was packed with another {changed}. Choose a new folder, or delete it.")
+def _work_folder(out: Path, stamp: str) -> Path:
+    """Named by the source's stamp, so that nothing that was done before the source changed is kept."""
+    work = out / PACKING / stamp
+    work.mkdir(parents=True, exist_ok=True)
+    for other in work.parent.iterdir():
+        if other.is_dir() and other != work:
+            remove(other)
+    return work
 
 
-def _contents(source: Source, opened: Dataset | None = None) -> str:
-    """Changes when images are added, removed or relabelled, and needs no scan of the shards."""
-    if source.shards:
-        return digest([Path(shard).stat().st_size for shard in source.shards if not is_remote(shard)])
-    return (open_source(source) if opened is None else opened).fingerprint
+def _refuse_inside(source: Source, out: Path) -> None:
+    if source.files and source.files.is_dir() and out.resolve().is_relative_to(source.files.resolve()):
+        raise UserError(f"{out} lies inside the source {source.files}. Choose a folder outside it.")
+
+
+def _write_shards(plan: Plan, dataset: Dataset, outputs: Sequence[_Output], short_side: int | None) -> None:
+    reader, pending = Reader(dataset), [output for output in outputs if not _is_written(output)]
+
+    def write(number: int) -> None:
+        output = pending[number]
+        write_part(output.part, *write_shard(output.shard, plan.samples(reader, output.rows, short_side)))
+
+    if short_side and pending:
+        import_module("swinvit.data.crops")  # once, and not in every worker
+    list(parallel_map(write, range(len(pending)), "Writing shards"))
 
 
 def pack(
@@ -117,52 +134,42 @@ def pack(
     patience_minutes: float = PATIENCE_MINUTES,
 ) -> None:
     """Does whatever is still to do. With a `stage`, does only the `task`'s share of that one."""
-    out, source = out.absolute(), find_source(address, label_field=options.label_field)
-    if source.files and source.files.is_dir() and out.is_relative_to(source.files):
-        raise UserError(f"{out} lies inside the source {source.files}. Choose a folder outside it.")
-    work, task = out / PACKING, task or ArrayTask()
-    _claim(out, asdict(options) | {"source": digest(source.shards or str(source.index or source.files))})
-    receipt = read_json(out / RECEIPT, 1)
-    if (out / PACKED_INDEX).exists():
-        if (packed := receipt.get("contents")) and packed != _contents(source):
-            raise UserError(f"{source.name} has changed since it was packed into {out}. Pack it into a new folder.")
-        remove(work)
+    out, source, task = out.absolute(), find_source(address, label_field=options.label_field), task or ArrayTask()
+    _refuse_inside(source, out)
+    output = pack_output(out, with_holdout=options.holdout > 0)
+    receipt, in_place = Receipt(output, source, options), is_read_in_place(source)
+    if in_place and stage == "scan":
+        return None
+    dataset = open_source(source) if in_place else None
+    stamp = source_stamp(source, dataset, patience_minutes)
+    if is_packed(out):
+        receipt.require_unchanged(stamp, dataset)
+        remove(out / PACKING)
         return say(f"{out} is already packed.")
-    work.mkdir(exist_ok=True)
-    dataset = _open(source, work, task if stage == "scan" else None, patience_minutes)
+
+    output.reserve()
+    if stage is None:
+        output.clear_litter()
+    work = _work_folder(out, stamp)
+    dataset = dataset or _copy_and_index(source, work, task if stage == "scan" else None, patience_minutes)
     if dataset is None or stage == "merge":
         return None
     classes = dataset.classes
     if options.classes:
         classes = classes or read_classes(Path(options.classes))
         check_range(dataset, len(classes), options.classes)
-    # Under the source's fingerprint, so that nothing written before the source changed is kept.
-    work = work / dataset.fingerprint
     hashed = options.holdout or options.merge_duplicates
-    hashes = hash_images(dataset, work, task if stage == "hash" else None) if hashed else None
+    hashes = hash_source(dataset, work, task if stage == "hash" else None) if hashed else None
     if stage == "hash":
         return None
 
     plan = make_plan(dataset, classes, hashes, options)
-    train = _outputs(out, "train", plan.train, plan.per_shard, work)
-    val = _outputs(out / HOLDOUT, "validation", plan.val, plan.per_shard, work)
-    reader, outputs = Reader(dataset), train + val
-
-    def write(number: int) -> None:
-        output = outputs[number]
-        write_part(output.part, *write_shard(output.shard, plan.samples(reader, output.rows, options.short_side)))
-
-    pending = [
-        n for n in task.share(range(len(outputs))) if not (outputs[n].part.exists() and outputs[n].shard.exists())
-    ]
-    if options.short_side and pending:
-        import_module("swinvit.data.crops")  # once, and not in every worker
-    list(parallel_map(write, pending, "Writing shards"))
+    train = _outputs(out, "train", plan.train, plan.per_shard, work / receipt.lists)
+    val = _outputs(out / HOLDOUT, "validation", plan.val, plan.per_shard, work / receipt.lists)
+    _write_shards(plan, dataset, task.share(train + val), options.short_side)
     if stage is None:
-        for stale in {*out.glob("*.tar"), *out.glob(f"{HOLDOUT}/*.tar")} - {output.shard for output in outputs}:
-            stale.unlink()
-        write_json(out / RECEIPT, receipt | {"contents": _contents(source, dataset)})
-        if val:
+        receipt.finish(stamp, dataset)
+        if options.holdout:
             _finish(out / HOLDOUT, "validation", val, plan.classes)
         _finish(out, "train", train, plan.classes)
         remove(out / PACKING)

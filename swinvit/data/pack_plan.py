@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from swinvit.console import say, warn
 from swinvit.data.classes import read_classes, require_labels
+from swinvit.data.contents import hash_images
 from swinvit.data.dataset import Dataset, blocks
 from swinvit.data.decode import BadImage
 from swinvit.data.folders import longer_keys, short_key
@@ -17,7 +17,7 @@ from swinvit.data.reader import Reader
 from swinvit.data.selection import lowest_in_class, usable_rows
 from swinvit.data.shard_writer import Sample, shrunk
 from swinvit.errors import UserError
-from swinvit.files import atomic
+from swinvit.partials import atomic
 from swinvit.processes import ArrayTask, parallel_map
 
 MIN_SHARDS = 8  # so that a small set is written on several cores too
@@ -37,18 +37,14 @@ class PackOptions:
     merge_duplicates: bool = False
 
 
-def hash_images(dataset: Dataset, work: Path, task: ArrayTask | None) -> np.ndarray | None:
+def hash_source(dataset: Dataset, work: Path, task: ArrayTask | None) -> np.ndarray | None:
     """A hash of each image's bytes. An array's `task` stores its share of them and returns nothing."""
     reader, chunks = Reader(dataset), list(blocks(len(dataset), 8192))
 
     def hash_chunk(chunk: slice) -> np.ndarray:
         if not (path := work / f"hashes-{chunk.start}").exists():
-            rows = np.arange(chunk.start, chunk.stop)
-            found = [
-                xxhash.xxh3_64_intdigest(data) for part in blocks(len(rows), 256) for data in reader.read(rows[part])
-            ]
             with atomic(path) as partial:
-                partial.write_bytes(np.array(found, np.uint64).tobytes())  # `tofile` can overlook a full disk
+                partial.write_bytes(hash_images(reader, np.arange(chunk.start, chunk.stop)).tobytes())
         return np.fromfile(path, np.uint64)
 
     found = list(parallel_map(hash_chunk, (task or ArrayTask()).share(chunks), "Looking for identical images"))

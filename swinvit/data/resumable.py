@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from swinvit.console import say
-from swinvit.files import atomic, flush_to_disk, read_json
+from swinvit.files import flush_to_disk, read_json
+from swinvit.partials import atomic
 
 VERSION = 1
 SAVE_SECONDS = 1.0  # the most work that a kill loses

@@ -7,7 +7,8 @@ from swinvit.data.download import download
 from swinvit.data.gunzip import gunzip, is_gzipped
 from swinvit.data.tar import DamagedShard
 from swinvit.disks import writing
-from swinvit.files import locked, remove, remove_partials
+from swinvit.files import locked
+from swinvit.partials import remove, remove_partials
 
 
 def needs_copy(address: str) -> bool:

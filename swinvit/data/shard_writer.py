@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
+import xxhash
 
 from swinvit.data import tar
-from swinvit.data.dataset import Shard
+from swinvit.data.dataset import Shard, digest_of_images
 from swinvit.data.decode import decode, stored_size
 from swinvit.data.scan import Scan
-from swinvit.files import atomic
+from swinvit.partials import atomic
 
 JPEG_QUALITY = 90
 
@@ -40,11 +41,12 @@ def _extension(image: bytes) -> str:
 
 
 def write_shard(path: Path, samples: Iterable[Sample]) -> tuple[Shard, Scan]:
-    scan, offset = Scan(), 0
+    scan, offset, hashes = Scan(), 0, []
     with atomic(path) as partial, partial.open("wb", buffering=1 << 15) as file:
         for key, image, labels, caption in samples:
             header = tar.header(f"{key}.{_extension(image)}", len(image))
             scan.add(key, offset + len(header), len(image), labels, caption)
+            hashes.append(xxhash.xxh3_64_intdigest(image))
             rest = [bytes(-len(image) % tar.BLOCK)]
             texts = {
                 "cls": labels and str(labels[0]),
@@ -58,4 +60,4 @@ def write_shard(path: Path, samples: Iterable[Sample]) -> tuple[Shard, Scan]:
             offset += file.write(header) + file.write(image) + file.write(b"".join(rest))
         file.write(tar.END)
     status = path.stat()
-    return Shard(str(path), path.name, status.st_size, status.st_mtime_ns), scan
+    return Shard(str(path), path.name, status.st_size, status.st_mtime_ns, images=digest_of_images(hashes)), scan

@@ -8,13 +8,15 @@ from pathlib import Path
 from swinvit.console import say
 from swinvit.data import folders
 from swinvit.data.addresses import describe, expand, is_remote, shard_name, shards_in
-from swinvit.data.classes import read_classes
+from swinvit.data.classes import classes_beside, read_classes
 from swinvit.data.dataset import Dataset
 from swinvit.data.download import PATIENCE_MINUTES
-from swinvit.data.index import MANIFEST, read_index
-from swinvit.data.indexing import build_index, check_unchanged, default_place, places
+from swinvit.data.index import MANIFEST, is_index, read_index
+from swinvit.data.indexing import build_index, default_place, places
+from swinvit.data.outdated import OutdatedIndex, changed_class_list, check_unchanged
 from swinvit.errors import UserError, nearest
 from swinvit.files import read_json
+from swinvit.partials import scratch_folder
 from swinvit.processes import ArrayTask
 from swinvit.recipe.schema import Address
 
@@ -25,13 +27,17 @@ MAX_BYTES_INDEXED_IN_PASSING = 50 << 30
 
 @dataclass(frozen=True)
 class Source:
-    """Exactly one of `index`, `shards` and `files` is set."""
+    """One of `index`, `shards` and `files` is set, or the first two where an index lies among its shards."""
 
     name: str
     index: Path | None = None
     shards: list[str] | None = None
     files: Path | None = None
     label_field: str | None = None
+
+
+def is_packed(folder: Path) -> bool:
+    return is_index(folder / PACKED_INDEX)
 
 
 def _timm_split(folder: Path, wanted: str) -> tuple[list[str], str | None]:
@@ -51,6 +57,20 @@ def _timm_split(folder: Path, wanted: str) -> tuple[list[str], str | None]:
         raise UserError(f"{info} does not list `filenames` under `splits`. Name the shards by a pattern.") from None
 
 
+def _refuse_images_beside(folder: Path, shards: list[str]) -> None:
+    """Reading only the tars would leave the images out. A folder that has a tar's name is that tar, unpacked."""
+    unpacked = {shard_name(shard).partition(".")[0] for shard in shards}
+    for inner in sorted(entry.path for entry in os.scandir(folder) if entry.is_dir()):
+        name = os.path.basename(inner)
+        if name in unpacked or name.startswith((".", "__MACOSX")):
+            continue
+        if image := folders.first_file_under(Path(inner), folders.IMAGE_SUFFIXES):
+            raise UserError(
+                f"{folder} holds both tars, such as {shard_name(shards[0])}, and folders of images, such as {image}. "
+                f"To read the folders, unpack or move the tars. To read only the tars, write '{folder}/*.tar'."
+            )
+
+
 def _one_split(folder: Path) -> list[str]:
     shards = shards_in(folder)
     kinds = {
@@ -58,6 +78,8 @@ def _one_split(folder: Path) -> list[str]:
     }
     if len(kinds) > 1:
         raise UserError(f"{folder} holds {' and '.join(sorted(kinds))} shards. Name one split: '{folder}/*train*.tar'.")
+    if shards:
+        _refuse_images_beside(folder, shards)
     return shards
 
 
@@ -78,9 +100,10 @@ def find_source(address: Address, split: str = "train", label_field: str | None 
     if path.is_file():
         listed = path.suffix.lower() in folders.LIST_SUFFIXES
         return Source(name, files=path) if listed else Source(name, shards=addresses, label_field=label_field)
-    for index in (path / PACKED_INDEX, path):
-        if (index / MANIFEST).exists() and (index / "samples.npy").exists() and not label_field:
-            return Source(name, index=index)
+    if is_packed(path) and not label_field:
+        return Source(name, index=path / PACKED_INDEX)
+    if is_index(path) and not label_field:
+        return Source(name, index=path, shards=shards_in(path) or None)
     if (path / PACKING).exists():
         raise UserError(f"Packing {path} has not finished. Run the same `swinvit pack` again.")
     if (path / "_info.json").exists():
@@ -96,28 +119,53 @@ def existing_index(source: Source) -> Path | None:
     return source.index or next((place for place in candidates if (place / MANIFEST).exists()), None)
 
 
+def _read_checked(source: Source, index: Path, check: bool, patience_minutes: float) -> Dataset:
+    dataset = read_index(index, source.name, source.shards, check)
+    plain = [shard for shard in dataset.shards if not shard.span]
+    if source.shards and [shard_name(shard.address) for shard in plain] != [shard.name for shard in plain]:
+        raise UserError(f"{index} indexes other shards than {source.name}, or in another order. Index those.")
+    if check:
+        check_unchanged(dataset, index, patience_minutes)
+    return dataset
+
+
+def _index_in_passing(source: Source, classes: list[str] | None, patience_minutes: float) -> Path:
+    assert source.shards
+    size = sum(1 << 30 if is_remote(shard) else os.path.getsize(shard) for shard in source.shards)
+    if size > MAX_BYTES_INDEXED_IN_PASSING:
+        raise UserError(f"{source.name} has no index yet, or an outdated one. Run: swinvit index '{source.name}'")
+    index = places(source.shards, source.label_field)[-1]
+    say(f"Indexing {source.name} into {index}")
+    with scratch_folder(index) as work:  # its own, since the tasks of an array may all get here at once
+        build_index(source.shards, index, source.label_field, classes, None, patience_minutes, work)
+    return index
+
+
+def _given_classes(index: Path) -> list[str] | None:
+    """Those that `swinvit index --classes` gave it. Version 1 does not say, so the list beside it tells."""
+    manifest = read_json(index / MANIFEST)
+    if "classes_given" in manifest:
+        return manifest["classes"] if manifest["classes_given"] else None
+    addresses = [os.path.normpath(index / shard["address"]) for shard in manifest["shards"]]
+    dataset = read_index(index, str(index), addresses)
+    follows_list = changed_class_list(dataset, index) or classes_beside(addresses[0]) == dataset.classes
+    return None if follows_list else dataset.classes
+
+
 def open_source(
     source: Source, index: Path | None = None, check: bool = True, patience_minutes: float = PATIENCE_MINUTES
 ) -> Dataset:
+    """An outdated index in the cache is made anew. One that the user has put somewhere is refused."""
     if source.files:
         return folders.from_list(source.files) if source.files.is_file() else folders.from_folder(source.files)
-    index = index or existing_index(source)
-    if index is None:
-        assert source.shards
-        size = sum(1 << 30 if is_remote(shard) else os.path.getsize(shard) for shard in source.shards)
-        if size > MAX_BYTES_INDEXED_IN_PASSING:
-            raise UserError(f"{source.name} has no index yet. Run: swinvit index '{source.name}'")
-        index = places(source.shards, source.label_field)[-1]
-        say(f"Indexing {source.name} into {index}")
-        build_index(source.shards, index, source.label_field, patience_minutes=patience_minutes)
-    dataset = read_index(index, source.name, source.shards, check)
-    if source.shards and [shard_name(s.address) for s in dataset.shards if not s.span] != [
-        s.name for s in dataset.shards if not s.span
-    ]:
-        raise UserError(f"{index} indexes other shards than {source.name}, or in another order. Index those.")
-    if check:
-        check_unchanged(dataset, index)
-    return dataset
+    index = index or existing_index(source) or _index_in_passing(source, None, patience_minutes)
+    try:
+        return _read_checked(source, index, check, patience_minutes)
+    except OutdatedIndex:
+        if not source.shards or index != places(source.shards, source.label_field)[-1]:
+            raise
+    _index_in_passing(source, _given_classes(index), patience_minutes)
+    return _read_checked(source, index, False, patience_minutes)
 
 
 def open_dataset(
@@ -147,8 +195,8 @@ def index_source(
         raise UserError(f"{source.name} holds no shards. Images are read as they lie, or `swinvit pack` makes shards.")
     shards = source.shards
     if source.index:
-        known = read_index(source.index, source.name)
-        shards, classes = list(dict.fromkeys(shard.address for shard in known.shards)), classes or known.classes
+        shards = shards or list(dict.fromkeys(shard.address for shard in read_index(source.index, source.name).shards))
+        classes = classes or _given_classes(source.index)
     assert shards
     folder = out or source.index or default_place(shards, source.label_field)
     label_field = read_json(source.index / MANIFEST)["label_field"] if source.index else source.label_field

@@ -20,11 +20,17 @@ from swinvit.data.addresses import is_pipe, is_remote
 from swinvit.data.fetch_errors import FetchError, Outlook, from_command
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse
+    from aiohttp import ClientResponse, ClientSession
     from yarl import URL
 
 STALL_SECONDS = 60.0  # of silence on a connection; there is no limit on a download that keeps moving
 FIRST_REDIRECT = HTTPStatus.MULTIPLE_CHOICES  # one that is still there was not followed
+HEAD_REFUSALS = (
+    HTTPStatus.BAD_REQUEST,
+    HTTPStatus.FORBIDDEN,
+    HTTPStatus.METHOD_NOT_ALLOWED,
+    HTTPStatus.NOT_IMPLEMENTED,
+)
 CHUNK_BYTES = 1 << 20
 STORE_RANGE_BYTES = 1 << 22
 STORE_RANGES_AT_ONCE = 8  # one connection to an object store gives under 100 MB/s
@@ -87,7 +93,7 @@ def _position_of(response: "ClientResponse") -> Position | None:
     return None
 
 
-async def _get(address: str, wanted: Position, receiver: Receiver, authorization: str | None) -> None:
+def _session(address: str, authorization: str | None) -> "ClientSession":
     import aiohttp
 
     url = _exact_url(address)
@@ -99,14 +105,20 @@ async def _get(address: str, wanted: Position, receiver: Receiver, authorization
             request.headers["Authorization"] = authorization
         return await send(request)
 
+    timeout = aiohttp.ClientTimeout(total=None, connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+    return aiohttp.ClientSession(
+        timeout=timeout, trust_env=True, requote_redirect_url=False, middlewares=[prepare], read_bufsize=CHUNK_BYTES
+    )
+
+
+async def _get(address: str, wanted: Position, receiver: Receiver, authorization: str | None) -> None:
     headers = {"Accept-Encoding": "identity"}
     if wanted.offset and wanted.version:
         headers |= {"Range": f"bytes={wanted.offset}-", "If-Range": wanted.version}
-    timeout = aiohttp.ClientTimeout(total=None, connect=STALL_SECONDS, sock_read=STALL_SECONDS)
-    session = aiohttp.ClientSession(
-        timeout=timeout, trust_env=True, requote_redirect_url=False, middlewares=[prepare], read_bufsize=CHUNK_BYTES
-    )
-    async with session, session.get(url, headers=headers) as response:
+    async with (
+        _session(address, authorization) as session,
+        session.get(_exact_url(address), headers=headers) as response,
+    ):
         position = _position_of(response)
         # Some servers ignore If-Range, so a part is checked to be of the same file.
         other_part = response.status == HTTPStatus.PARTIAL_CONTENT and position != wanted
@@ -125,14 +137,26 @@ def _read_http(address: str, wanted: Position, receiver: Receiver) -> None:
     asyncio.run(_get(address, wanted, receiver, None))
 
 
-def _read_hub(address: str, wanted: Position, receiver: Receiver) -> None:
-    """As a plain URL, since the hub's file system can neither continue a download nor leave the waiting to us."""
+def _hub_url(address: str) -> tuple[str, str | None]:
+    """A plain URL and its authorization, since the hub's file system neither continues nor leaves the waiting to us."""
     from huggingface_hub import HfFileSystem
     from huggingface_hub.utils import build_hf_headers
 
     hub = HfFileSystem(skip_instance_cache=True)  # a shared one would remember an outage's answers
     hub.info(address)
-    asyncio.run(_get(hub.url(address), wanted, receiver, build_hf_headers().get("authorization")))
+    return hub.url(address), build_hf_headers().get("authorization")
+
+
+def _read_hub(address: str, wanted: Position, receiver: Receiver) -> None:
+    url, authorization = _hub_url(address)
+    asyncio.run(_get(url, wanted, receiver, authorization))
+
+
+def _store_of(address: str) -> Any:
+    import fsspec
+
+    # Not fsspec.open(): it reads `::` and `*` in an address as chains and globs.
+    return fsspec.filesystem(urlsplit(address).scheme)
 
 
 def _stored_position(store: Any, address: str) -> Position:
@@ -144,10 +168,7 @@ def _stored_position(store: Any, address: str) -> Position:
 
 
 def _read_store(address: str, wanted: Position, receiver: Receiver) -> None:
-    import fsspec
-
-    # Not fsspec.open(): it reads `::` and `*` in an address as chains and globs.
-    store = fsspec.filesystem(urlsplit(address).scheme)
+    store = _store_of(address)
     whole = _stored_position(store, address)
     unchanged = whole.version and (wanted.size, wanted.version) == (whole.size, whole.version)
     position = wanted if unchanged else whole
@@ -213,3 +234,27 @@ def read(address: str, wanted: Position, receiver: Receiver) -> None:
         _read_hub(address, wanted, receiver)
     else:
         _read_store(address, wanted, receiver)
+
+
+async def _describe_http(address: str, authorization: str | None) -> Position:
+    """A signed URL is good for GET alone, so where HEAD is refused this asks for one byte."""
+    headers = {"Accept-Encoding": "identity"}
+    async with _session(address, authorization) as session:
+        response = await session.head(_exact_url(address), headers=headers, allow_redirects=True)
+        if response.status in HEAD_REFUSALS:
+            response = await session.get(_exact_url(address), headers=headers | {"Range": "bytes=0-0"})
+        response.close()
+    response.raise_for_status()
+    position = _position_of(response) or Position()
+    return Position(0, position.size, response.headers.get("ETag") or response.headers.get("Last-Modified"))
+
+
+def describe(address: str) -> Position:
+    """A remote file's size and version, as far as its server tells them. A command tells neither."""
+    if is_pipe(address):
+        return Position()
+    if address.startswith("http"):
+        return asyncio.run(_describe_http(address, None))
+    if address.startswith("hf:"):
+        return asyncio.run(_describe_http(*_hub_url(address)))
+    return _stored_position(_store_of(address), address)

@@ -1,11 +1,14 @@
 """An image's fingerprint: a small grey picture of it, without any frame, squashed to a square."""
 
-import numpy as np
+from typing import NamedTuple
 
-from swinvit.data.decode import decode
+import numpy as np
+import xxhash
+
+from swinvit.data.decode import decode, glance
 from swinvit.dedup.compiling import compiled
 
-VERSION = 1
+VERSION = 2
 SIDE = 48
 DECODED_SIDE = 72
 FRAME_TOLERANCE = 12  # grey levels, for JPEG's ringing
@@ -54,6 +57,16 @@ def _thumbnail(grey: np.ndarray) -> np.ndarray:
     return (_resample_rows(_resample_rows(grey[top:bottom, left:right].astype(np.float32))) + 0.5).astype(np.uint8)
 
 
-def fingerprint(data: bytes) -> np.ndarray:
-    """uint8 [SIDE, SIDE]."""
-    return _thumbnail(np.ascontiguousarray(decode(data, DECODED_SIDE, grey=True)))
+class Fingerprint(NamedTuple):
+    picture: np.ndarray  # uint8 [SIDE, SIDE]
+    top_hash: int  # of the image's size and top row, so images with the same pixels have the same
+
+
+def fingerprint(data: bytes) -> Fingerprint:
+    grey, top_row, height = glance(data, DECODED_SIDE)
+    return Fingerprint(_thumbnail(np.ascontiguousarray(grey)), xxhash.xxh3_64_intdigest(top_row.tobytes(), height))
+
+
+def pixel_hash(data: bytes) -> int:
+    pixels = decode(data)
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data, len(pixels))

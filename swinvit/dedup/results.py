@@ -1,7 +1,6 @@
-"""`swinvit dedup` from end to end, and the lists that it writes."""
+"""Comparing a data set with test sets and with itself, and the lists that say what was found."""
 
 import csv
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,19 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from swinvit.console import warn
-from swinvit.data.dataset import Dataset
-from swinvit.data.selection import CLEAN_AGAINST, SCANNED, exclusion_text, sample_names, usable_rows
-from swinvit.dedup import verify
-from swinvit.dedup.scan import MATCH, Fingerprints, search
+from swinvit.data.dataset import Dataset, digest_of_images
+from swinvit.data.exclusions import SUMMARY_VERSION, Evidence, Guarded, digest_of_rows, exclusion_text
+from swinvit.data.sample_names import sample_names
+from swinvit.data.selection import usable_rows
+from swinvit.dedup import scan, verify
+from swinvit.dedup.identical import identical_between, identical_within
+from swinvit.dedup.stored import BLOCK_ROWS, Fingerprints
 from swinvit.errors import UserError
 from swinvit.files import read_lines, write_csv, write_json, write_text
-from swinvit.processes import ArrayTask
+from swinvit.processes import ArrayTask, usable_cores
 
-VERSION = 1
 WITHIN = "(within)"
 FALSE_MATCH_RATE = 3e-9  # a pair: the 95% upper bound from what benchmarks/copies.py found
-OUTPUTS = ("summary.json", "exclude.txt", "pairs.csv", "report.html")
+SUMMARY, EXCLUDE, PAIRS, UNREADABLE = "summary.json", "exclude.txt", "pairs.csv", "unreadable.txt"
 OVERRULED = "overruled.csv"
+FINGERPRINTS, MATCHES = "fingerprints", "matches"
 COLUMNS = ["train_key", "test_set", "test_key", "score"]
 TestSets = dict[str, tuple[Dataset, np.ndarray]]
 
@@ -33,6 +35,7 @@ class Pair(NamedTuple):
     score: float
     train_row: int
     test_row: int
+    identical: bool
 
 
 @dataclass(frozen=True)
@@ -40,23 +43,22 @@ class Findings:
     corpus: Dataset
     tests: TestSets
     pairs: list[Pair]  # the weakest first
+    excluded: list[int]
+    unreadable: list[str]
+    evidence: Evidence
     summary: dict[str, Any]
 
 
-def _pairs(corpus: Dataset, tests: TestSets, matches: np.ndarray) -> list[Pair]:
-    pairs, start = [], 0
-    for name, (dataset, rows) in tests.items():
-        own = matches[(start <= matches["test"]) & (matches["test"] < start + len(rows))]
-        train_rows, test_rows, start = own["row"], rows[own["test"] - start], start + len(rows)
-        if name == WITHIN:  # the later of two copies goes
-            train_rows, test_rows = np.maximum(train_rows, test_rows), np.minimum(train_rows, test_rows)
-        best = {
-            (a, b): score for score, a, b in sorted(zip(own["score"].tolist(), train_rows.tolist(), test_rows.tolist()))
-        }
-        found = [(a, b) for a, b in best if name != WITHIN or a != b]
-        names = zip(sample_names(corpus, [a for a, _ in found]), sample_names(dataset, [b for _, b in found]))
-        pairs += [Pair(train, name, test, round(best[a, b], 3), a, b) for (a, b), (train, test) in zip(found, names)]
-    return sorted(pairs, key=lambda pair: (pair.score, pair.train_row))
+def _pairs(corpus: Dataset, name: str, test: Dataset, identical: np.ndarray, matches: np.ndarray) -> list[Pair]:
+    by_score = np.sort(matches, order="score").tolist()
+    exact = set(map(tuple, identical.tolist()))
+    scores = {(row, test_row): score for row, test_row, score in by_score} | dict.fromkeys(exact, 1.0)
+    train_keys = sample_names(corpus, [row for row, _ in scores])
+    test_keys = sample_names(test, [test_row for _, test_row in scores])
+    return [
+        Pair(train_key, name, test_key, round(score, 3), row, test_row, (row, test_row) in exact)
+        for ((row, test_row), score), train_key, test_key in zip(scores.items(), train_keys, test_keys)
+    ]
 
 
 def _without_overruled(pairs: list[Pair], path: Path) -> list[Pair]:
@@ -77,76 +79,115 @@ def _without_overruled(pairs: list[Pair], path: Path) -> list[Pair]:
                 raise UserError(
                     f"{path}, line {number} fits {len(named)} pairs. Copy the row from pairs.csv in a text editor."
                 )
-            overruled.add(named[0])
+            if named[0].identical:
+                warn(f"{path}, line {number} names two images with the same pixels, which cannot be overruled.")
+            else:
+                overruled.add(named[0])
         elif line.strip(',;\t"') and not line.lstrip('"').startswith("#") and "train_key" not in line.lower():
             warn(f"{path}, line {number} is not one of the pairs found, and changes nothing: {line[:80]}")
     return [pair for pair in pairs if pair not in overruled]
 
 
-def _test_summary(
-    name: str, dataset: Dataset, rows: np.ndarray, pairs: list[Pair], corpus_size: int, unread: list[int]
-) -> dict[str, Any]:
-    own = [pair for pair in pairs if pair.test_set == name]
-    leaked = sorted({pair.test_row for pair in own})
+def _guarded(name: str, test: Fingerprints, facts: np.ndarray) -> Guarded:
+    """A whole test set is known by its data set's contents, which an evaluation can check."""
+    dataset, hashes = test.dataset, facts["file_hash"]
+    covers_all = len(test) >= len(usable_rows(dataset))
+    contents = digest_of_images(hashes)
+    if covers_all:
+        contents = test.contents.read(hashes if len(test) == len(dataset) else None)
+    return Guarded(name, dataset.fingerprint, len(test), covers_all and bool(facts["readable"].all()), contents)
+
+
+def _test_summary(guarded: Guarded, test: Fingerprints, pairs: list[Pair], corpus_size: int) -> dict[str, Any]:
+    own = [pair for pair in pairs if pair.test_set == guarded.name]
+    leaked, readable = sorted({pair.test_row for pair in own}), test.only(test.rows[test.facts()["readable"]])
     return {
-        "name": name,
-        "data": dataset.name,
-        "fingerprint": dataset.fingerprint,
-        "images": len(rows),
-        "whole": len(rows) >= len(usable_rows(dataset)) and not unread,
-        "unreadable": len(unread),
+        "name": guarded.name,
+        "data": test.dataset.name,
+        "fingerprint": guarded.fingerprint,
+        "contents": guarded.contents,
+        "images": guarded.images,
+        "whole": guarded.whole,
+        "unreadable": len(test) - len(readable),
+        "exact_only": sum(verify.count_unverifiable(part.pictures()) for part in readable.in_parts(BLOCK_ROWS)),
         "pairs": len(own),
         "leaked": len(leaked),
-        "false_matches_expected_at_most": FALSE_MATCH_RATE * corpus_size * len(rows),
+        "false_matches_expected_at_most": FALSE_MATCH_RATE * corpus_size * len(test),
         "leaked_rows": leaked,
     }
 
 
-def deduplicate(
-    corpus: Dataset, tests: TestSets, out: Path, within: bool = False, task: ArrayTask | None = None
-) -> Findings | None:
-    """An array's `task` only does its share of the search."""
-    tests = tests | ({WITHIN: (corpus, np.arange(len(corpus)))} if within else {})
-    if not tests:
-        raise UserError("There is nothing to compare with. Pass --against <test set>, or --within.")
-    for name in OUTPUTS:  # so that an unfinished scan cannot be taken for an earlier, finished one
-        (out / name).unlink(missing_ok=True)
-    own = Fingerprints(corpus, out / "fingerprints")
-    others = {name: Fingerprints(dataset, own.root) for name, (dataset, _) in tests.items()}
-    for name, prints in others.items():
-        if len(tests[name][1]) == len(prints.dataset):
-            prints.complete()
-    found = list(search(own, [(others[name], rows) for name, (_, rows) in tests.items()], out / "matches", task))
-    if task:
-        return None
+class Comparison:
+    """Its work is kept in `out`, under the stamps of the images that it was done on."""
 
-    if not (out / OVERRULED).exists():
-        write_text(out / OVERRULED, "# Rows of pairs.csv that are not copies. Paste them below, and run dedup again.\n")
-    flagged = _pairs(corpus, tests, np.concatenate([np.zeros(0, MATCH), *found]))
-    pairs = _without_overruled(flagged, out / OVERRULED)
-    unread = {
-        name: rows[~others[name].take(rows)["readable"]].tolist() for name, (_, rows) in tests.items() if name != WITHIN
-    }
-    own_unread = own.unreadable()
-    places = [corpus.where(row) for row in own_unread] + [
-        tests[name][0].where(row) for name in unread for row in unread[name]
-    ]
-    write_text(out / "unreadable.txt", "".join(f"{place}\n" for place in places))
-    if places:
-        warn(f"{len(places)} images could not be decoded and were not compared. See {out / 'unreadable.txt'}.")
-    summaries = [_test_summary(name, *test, pairs, len(corpus), unread.get(name, [])) for name, test in tests.items()]
-    # What could not be checked is left out too: its readable top may still be a test image.
-    excluded = sorted({pair.train_row for pair in pairs}.union(own_unread))
-    header = [f"{SCANNED}{corpus.fingerprint}"]
-    header += [
-        CLEAN_AGAINST + json.dumps({key: s[key] for key in ("name", "fingerprint", "images", "whole")})
-        for s in summaries
-        if s["name"] != WITHIN
-    ]
-    write_csv(out / "pairs.csv", [COLUMNS, *(pair[:4] for pair in pairs)])
-    write_text(out / "exclude.txt", "".join(f"{line}\n" for line in header) + exclusion_text(corpus, excluded))
-    summary = {"version": VERSION, "data": corpus.name, "data_fingerprint": corpus.fingerprint, "images": len(corpus)}
-    summary |= {"unreadable": len(own_unread), "excluded": len(excluded), "overruled": len(flagged) - len(pairs)}
-    summary |= {"threshold": verify.THRESHOLD, "test_sets": summaries}
-    write_json(out / "summary.json", summary)
-    return Findings(corpus, tests, pairs, summary)
+    def __init__(self, corpus: Dataset, tests: TestSets, within: bool, out: Path) -> None:
+        self.out, self.matches, self.within = out, out / MATCHES, within
+        self.corpus = Fingerprints.of(corpus, np.arange(len(corpus)), out / FINGERPRINTS)
+        self.tests = {name: Fingerprints.of(*test, out / FINGERPRINTS) for name, test in tests.items()}
+
+    def _distinct_files(self) -> Fingerprints:
+        """The first of each set of equal files, since a search among many of them takes the square of their number."""
+        self.corpus.complete()
+        _, firsts = np.unique(self.corpus.facts()["file_hash"], return_index=True)
+        return self.corpus.only(np.sort(firsts))
+
+    def do_share(self, task: ArrayTask) -> None:
+        scan.search(self.corpus, list(self.tests.values()), self.matches, task)
+        if self.within:
+            for block in task.share(self.corpus.in_parts(BLOCK_ROWS * usable_cores())):
+                block.complete()  # its own share first, so that the tasks seldom make the same ones
+            distinct = self._distinct_files()
+            scan.search(distinct, [distinct], self.matches, task)
+
+    def _flagged(self) -> tuple[list[Pair], np.ndarray]:
+        """The pairs, and the corpus's facts."""
+        corpus, work, tests = self.corpus, self.matches / "pixels", list(self.tests.values())
+        edited = scan.copies_between(corpus, tests, self.matches) if tests else []
+        corpus.complete()
+        facts, pairs = corpus.facts(), []
+        for (name, test), matches in zip(self.tests.items(), edited):
+            pairs += _pairs(corpus.dataset, name, test.dataset, identical_between(corpus, facts, test, work), matches)
+        if self.within:
+            matches = scan.copies_within(self._distinct_files(), self.matches)
+            pairs += _pairs(corpus.dataset, WITHIN, corpus.dataset, identical_within(corpus, facts, work), matches)
+        return sorted(pairs, key=lambda pair: (pair.score, pair.train_row, pair.test_set, pair.test_row)), facts
+
+    def finish(self) -> Findings:
+        corpus, overruled = self.corpus.dataset, self.out / OVERRULED
+        flagged, facts = self._flagged()
+        if not overruled.exists():
+            write_text(overruled, "# Rows of pairs.csv that are not copies. Paste them below, and run dedup again.\n")
+        pairs = _without_overruled(flagged, overruled)
+
+        own_unreadable = np.flatnonzero(~facts["readable"]).tolist()
+        unreadable = list(map(corpus.where, own_unreadable))
+        for test in self.tests.values():
+            unreadable += map(test.dataset.where, test.rows[~test.facts()["readable"]].tolist())
+        # What could not be checked is left out too: its readable top may still be a test image.
+        excluded = sorted({pair.train_row for pair in pairs}.union(own_unreadable))
+
+        compared = self.tests | ({WITHIN: self.corpus} if self.within else {})
+        guarded = {name: _guarded(name, test, test.facts()) for name, test in compared.items()}
+        evidence = Evidence(self.corpus.contents.read(facts["file_hash"]), [guarded[name] for name in self.tests])
+        summary = {
+            "version": SUMMARY_VERSION,
+            "data": corpus.name,
+            "data_fingerprint": corpus.fingerprint,
+            "data_contents": evidence.contents,
+            "images": len(corpus),
+            "unreadable": len(own_unreadable),
+            "excluded": len(excluded),
+            "exclusion_digest": digest_of_rows(excluded),
+            "overruled": len(flagged) - len(pairs),
+            "threshold": verify.THRESHOLD,
+            "test_sets": [_test_summary(guarded[name], test, pairs, len(corpus)) for name, test in compared.items()],
+        }
+        tests = {name: (test.dataset, test.rows) for name, test in compared.items()}
+        return Findings(corpus, tests, pairs, excluded, unreadable, evidence, summary)
+
+
+def write_lists(findings: Findings, folder: Path) -> None:
+    write_text(folder / UNREADABLE, "".join(f"{place}\n" for place in findings.unreadable))
+    write_csv(folder / PAIRS, [COLUMNS, *(pair[:4] for pair in findings.pairs)])
+    write_text(folder / EXCLUDE, exclusion_text(findings.corpus, findings.excluded, findings.evidence))
+    write_json(folder / SUMMARY, findings.summary)

@@ -1,133 +1,120 @@
-"""Fingerprinting a data set and searching it, a block of rows at a time. Each finished block is a file."""
+"""Searching one set of images for edited copies of others, a block at a time. Each finished block is a file."""
 
-import io
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from swinvit.console import say
-from swinvit.data.dataset import Dataset, blocks
-from swinvit.data.decode import BadImage
-from swinvit.data.reader import Reader
-from swinvit.dedup import fingerprint, verify
+from swinvit.dedup import stored, verify
 from swinvit.dedup.search import CANDIDATES, Searcher
-from swinvit.files import atomic, digest
+from swinvit.dedup.stored import Fingerprints, kept
+from swinvit.files import digest
 from swinvit.processes import ArrayTask, parallel_map
 
-BLOCK_ROWS = 4096  # part of the stored format
 MAX_SEARCHED_AT_ONCE = 200_000  # test images; each takes 15 kB while its index is built
-MAX_COPIES = 768  # of one corpus image among the test images
-STORED = np.dtype([("picture", np.uint8, (fingerprint.SIDE, fingerprint.SIDE)), ("readable", bool)])
+# An image with this many copies may have more than its candidates had room for. A symmetric copy takes two places.
+CROWDED = (CANDIDATES - verify.PATIENCE) // 2
 MATCH = np.dtype([("row", np.int64), ("test", np.int64), ("score", np.float32)])
 
 
-def _save(path: Path, array: np.ndarray) -> np.ndarray:
-    content = io.BytesIO()
-    np.save(content, array)  # straight to a file on a full disk, it can write a part and report nothing
-    with atomic(path) as partial_path:
-        partial_path.write_bytes(content.getbuffer())
-    return array
-
-
-@dataclass(frozen=True)
-class Fingerprints:
-    dataset: Dataset
-    root: Path
-
-    @property
-    def folder(self) -> Path:
-        return self.root / f"v{fingerprint.VERSION}" / self.dataset.stamp
-
-    def blocks(self) -> list[slice]:
-        return list(blocks(len(self.dataset), BLOCK_ROWS))
-
-    def path(self, block: slice) -> Path:
-        return self.folder / f"{block.start // BLOCK_ROWS:07d}.npy"
-
-    def of(self, block: slice) -> np.ndarray:
-        """From disk, or else from the images."""
-        if self.path(block).exists():
-            return np.load(self.path(block), mmap_mode="r", allow_pickle=False)
-        reader, result = Reader(self.dataset), np.zeros(block.stop - block.start, STORED)
-        for part in blocks(len(result), 256):
-            for at, data in enumerate(reader.read(np.arange(part.start, part.stop) + block.start), part.start):
-                try:
-                    result[at] = fingerprint.fingerprint(data), True
-                except BadImage:
-                    continue  # listed at the end, from its flag
-        return _save(self.path(block), result)
-
-    def complete(self) -> None:
-        missing = [block for block in self.blocks() if not self.path(block).exists()]
-        list(parallel_map(lambda block: len(self.of(block)), missing, f"Fingerprinting {self.dataset.name}"))
-
-    def take(self, rows: np.ndarray) -> np.ndarray:
-        """For sorted rows."""
-        parts = [
-            self.of(b)[rows[rows.searchsorted(b.start) : rows.searchsorted(b.stop)] - b.start]
-            for b in self.blocks()
-            if rows.searchsorted(b.start) < rows.searchsorted(b.stop)
-        ]
-        return np.concatenate([np.zeros(0, STORED), *parts])
-
-    def unreadable(self) -> list[int]:
-        return [b.start + at for b in self.blocks() for at in np.flatnonzero(~self.of(b)["readable"]).tolist()]
-
-
 def find_copies(searcher: Searcher, pictures: np.ndarray) -> np.ndarray:
-    """Each pair once, with its best score."""
-    found, pending, slots = [], np.arange(len(pictures)), CANDIDATES
-    while len(pending) and slots <= MAX_COPIES:
-        part = np.ascontiguousarray(pictures[pending])
-        candidates = searcher.candidates(part, slots)
-        scores = verify.verify(part, searcher.fingerprints, candidates)
-        accepted = candidates[scores >= verify.THRESHOLD]
-        found.append(
-            np.rec.fromarrays([pending[accepted[:, 0]], accepted[:, 1], scores[scores >= verify.THRESHOLD]], MATCH)
-        )
-        # An image whose candidates were nearly all copies may have more.
-        pending, slots = pending[np.bincount(accepted[:, 0], minlength=len(part)) > slots - verify.PATIENCE], slots * 8
-    pairs = np.sort(np.concatenate(found).view(MATCH), order=["row", "test", "score"])
-    return pairs[np.append((np.diff(pairs["row"]) != 0) | (np.diff(pairs["test"]) != 0), True)[: len(pairs)]]
+    """Each pair once, with its best score. A picture gets CANDIDATES pairs at most."""
+    pictures = np.ascontiguousarray(pictures)
+    candidates = searcher.candidates(pictures)
+    scores = verify.verify(pictures, searcher.fingerprints, candidates)
+    accepted = scores >= verify.THRESHOLD
+    pairs = np.zeros(accepted.sum(), MATCH)
+    pairs["row"], pairs["test"], pairs["score"] = candidates[accepted, 0], candidates[accepted, 1], scores[accepted]
+    pairs.sort(order=["row", "test", "score"])
+    is_last = np.ones(len(pairs), bool)
+    is_last[:-1] = (np.diff(pairs["row"]) != 0) | (np.diff(pairs["test"]) != 0)
+    return pairs[is_last]
 
 
-def _search_block(corpus: Fingerprints, searcher: Searcher, folder: Path, block: slice) -> None:
-    pairs = find_copies(searcher, corpus.of(block)["picture"])
-    pairs["row"] += block.start
-    _save(folder / corpus.path(block).name, pairs)
+def _search_group(blocks: Sequence[Fingerprints], group: Sequence[Fingerprints], work: Path) -> list[np.ndarray]:
+    """For each block its matches, where `row` counts through the block and `test` through the group."""
+    folder = work / digest(verify.VERSION, [tests.stamp for tests in group])
+    paths = [folder / f"{block.stamp}.npy" for block in blocks]
+    if pending := [number for number, path in enumerate(paths) if not path.exists()]:
+        say(f"Preparing the search among {sum(map(len, group)):,} images. A first run also compiles it.")
+        for tests in group:
+            tests.complete()
+        searcher = Searcher(np.concatenate([tests.pictures() for tests in group]))
+        find_copies(searcher, searcher.fingerprints[:1])  # compiles once, before the workers are forked
+
+        def search_block(number: int) -> None:
+            kept(paths[number], lambda: find_copies(searcher, blocks[number].pictures()))
+
+        list(parallel_map(search_block, pending, f"Searching, in blocks of {stored.BLOCK_ROWS}"))
+    return [np.load(path, allow_pickle=False) for path in paths]
+
+
+def _groups(tests: Sequence[Fingerprints]) -> list[list[tuple[int, Fingerprints]]]:
+    """As many images at a time as can be searched at once, each part with the number of its test set."""
+    groups: list[list[tuple[int, Fingerprints]]] = []
+    room = 0
+    for number, test in enumerate(tests):
+        for part in test.in_parts(MAX_SEARCHED_AT_ONCE):
+            if len(part) > room:
+                groups.append([])
+                room = MAX_SEARCHED_AT_ONCE
+            groups[-1].append((number, part))
+            room -= len(part)
+    return groups
 
 
 def search(
-    corpus: Fingerprints, tests: Sequence[tuple[Fingerprints, np.ndarray]], work: Path, task: ArrayTask | None
-) -> Iterator[np.ndarray]:
-    """The matches, where `test` counts through the given rows of all `tests`. An array's `task` yields none."""
-    starts = np.cumsum([0, *(len(rows) for _, rows in tests)])
-    name = digest(
-        fingerprint.VERSION,
-        verify.VERSION,
-        corpus.dataset.stamp,
-        *(x for f, rows in tests for x in (f.dataset.stamp, rows.tobytes())),
-    )
-    for group in blocks(int(starts[-1]), MAX_SEARCHED_AT_ONCE):
-        folder = work / name / str(group.start)
-        if pending := [
-            b for b in (task or ArrayTask()).share(corpus.blocks()) if not (folder / corpus.path(b).name).exists()
-        ]:
-            say(f"Preparing the search among {group.stop - group.start:,} images. A first run also compiles it.")
-            parts = [
-                f.take(rows[max(0, group.start - at) : max(0, group.stop - at)]) for (f, rows), at in zip(tests, starts)
-            ]
-            searcher = Searcher(np.concatenate([part["picture"] for part in parts]))
-            find_copies(searcher, searcher.fingerprints[:1])  # compiles once, before the workers are forked
-            list(
-                parallel_map(
-                    partial(_search_block, corpus, searcher, folder), pending, f"Searching, in blocks of {BLOCK_ROWS}"
-                )
-            )
-        for block in [] if task else corpus.blocks():
-            pairs = np.load(folder / corpus.path(block).name, allow_pickle=False)
-            pairs["test"] += group.start
-            yield pairs
+    corpus: Fingerprints, tests: Sequence[Fingerprints], work: Path, task: ArrayTask | None = None
+) -> list[np.ndarray]:
+    """For each test set its matches, by the rows of the two data sets. An array's `task` only does its share."""
+    blocks = (task or ArrayTask()).share(corpus.in_parts(stored.BLOCK_ROWS))
+    found = [[np.zeros(0, MATCH)] for _ in tests]
+    for group in _groups(tests):
+        for block, matches in zip(blocks, _search_group(blocks, [part for _, part in group], work)):
+            start = 0
+            for number, part in group:
+                own = matches[(start <= matches["test"]) & (matches["test"] < start + len(part))]
+                own["row"], own["test"] = block.rows[own["row"]], part.rows[own["test"] - start]
+                found[number].append(own)
+                start += len(part)
+    return list(map(np.concatenate, found))
+
+
+def _crowded(matches: Sequence[np.ndarray]) -> np.ndarray:
+    rows, counts = np.unique(np.concatenate([each["row"] for each in matches]), return_counts=True)
+    return rows[counts >= CROWDED]
+
+
+def _turned(matches: np.ndarray, which: np.ndarray) -> np.ndarray:
+    turned = matches.copy()
+    turned["row"][which], turned["test"][which] = matches["test"][which], matches["row"][which]
+    return turned
+
+
+def copies_between(corpus: Fingerprints, tests: Sequence[Fingerprints], work: Path) -> list[np.ndarray]:
+    """For each test set its matches. Every image that has a copy on the other side is in one at least.
+
+    A corpus image may have any number of copies among the test images. So the test images that have no match yet look
+    for theirs among the crowded corpus images.
+    """
+    found = search(corpus, tests, work)
+    crowded = corpus.only(_crowded(found))
+    for number, test in enumerate(tests):
+        (more,) = search(test.only(np.setdiff1d(test.rows, found[number]["test"])), [crowded], work)
+        found[number] = np.concatenate([found[number], _turned(more, np.ones(len(more), bool))])
+    return found
+
+
+def copies_within(corpus: Fingerprints, work: Path) -> np.ndarray:
+    """Matches of a later `row` with an earlier `test`. No two of the images that are never the later are copies.
+
+    A large cluster of copies falls apart into small ones, so those that survive of it are searched again.
+    """
+    found, searched = [np.zeros(0, MATCH)], corpus
+    while len(searched) > 1:
+        (matches,) = search(searched, [searched], work)
+        crowded, matches = _crowded([matches]), matches[matches["row"] != matches["test"]]
+        found.append(_turned(matches, matches["row"] < matches["test"]))
+        searched = corpus.only(np.setdiff1d(crowded, found[-1]["row"]))
+    return np.concatenate(found)

@@ -133,9 +133,9 @@ class Searcher:
     def _sorted(self, codes: np.ndarray, lists: int) -> _Lists:
         return _Lists.of(codes, _nearest_lists(codes, self.centroids, lists), len(self.centroids))
 
-    def candidates(self, fingerprints: np.ndarray, slots: int = CANDIDATES) -> np.ndarray:
+    def candidates(self, fingerprints: np.ndarray) -> np.ndarray:
         """Rows of (corpus image, test image, mirrored, view, corpus image is the part), the likeliest first."""
-        found = np.full((len(fingerprints), slots, 5), -1, np.int32)
+        found = np.full((len(fingerprints), CANDIDATES, 5), -1, np.int32)
         found[..., 0] = MIN_COSINE * SCALE**2
         views, wholes = _described(fingerprints)
         directions = [

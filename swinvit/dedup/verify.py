@@ -9,12 +9,13 @@ import numpy as np
 from swinvit.dedup.align import IDENTITY, align, halved, kernel, resample, smoothed
 from swinvit.dedup.views import WARPS
 
-VERSION = 2  # of the search and this test together
+VERSION = 3  # of the search and this test together
 THRESHOLD = 0.55
 GRID, BLOCKS = 32, 4
 NOISE = 0.02  # squared grey levels a pixel; detail below this is no evidence
 MIN_EDGE_CORRELATION = 0.72
 TWO_TONE_SHARE = 0.88  # of the pixels. Drawn shapes have 0.9 or more, and a bird in a plain sky about 0.85
+MIN_FINENESS = 0.042  # about that of a picture of 20 pixels
 PATIENCE = 4  # rejected candidates after which an image's less likely ones are left
 
 
@@ -90,6 +91,15 @@ def _fineness(image: np.ndarray) -> float:
 
 
 @kernel
+def count_unverifiable(pictures: np.ndarray) -> int:
+    """How many are so flat or so coarse that `similarity` could not tell a copy of them from a look-alike."""
+    count = 0
+    for picture in pictures:
+        count += _tones(picture)[1] >= TWO_TONE_SHARE or _fineness(picture.astype(np.float32)) < MIN_FINENESS
+    return count
+
+
+@kernel
 def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray) -> float:
     """From 0 to 1. `warp` is a first guess at where `part` lies in `whole`."""
     first, second = halved(part), halved(whole)
@@ -103,7 +113,7 @@ def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray) -> float:
         return 1.0
     align(first, second, warp, 20, 3)
     first, second = part.astype(np.float32), whole.astype(np.float32)
-    if max(_fineness(first), _fineness(second)) < 0.042:
+    if max(_fineness(first), _fineness(second)) < MIN_FINENESS:
         return 0.0  # too few pixels in either to tell a copy from a look-alike
     align(first, second, warp, 28, 2)
     # Strokes and silhouettes, such as handwritten digits, resemble each other far more than photographs do.

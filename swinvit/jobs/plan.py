@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from swinvit.data.corpus import Corpus, open_corpus
 from swinvit.errors import UserError, nearest
 from swinvit.jobs.scheduled import check_tasks
 from swinvit.recipe.schema import Recipe
-from swinvit.train.building import build_objective, with_weights_inputs
+from swinvit.train.building import build_objective, run_identity, with_weights_inputs
 from swinvit.train.hardware import PEAK_TFLOPS, peak_tflops
 from swinvit.train.layout import micro_steps_for, shares, unit_of
 from swinvit.train.memory import HEADROOM, muon_elements, optimizer_elements, peak_bytes, state_bytes
@@ -117,9 +116,10 @@ def make_plan(recipe: Recipe, cluster: Cluster) -> dict[str, Any]:
     corpus, share = open_corpus(recipe), len(shares(recipe, cluster.gpus)[0])
     corpus.check_cache(-(-cluster.gpus // cluster.gpus_per_node))
     check_tasks(recipe)
-    checkpoint = RunFolder(Path(recipe.run.dir or "")).find_start(recipe, corpus.identity())
     with torch.device("cpu" if recipe.model.init else "meta"):
         objective = build_objective(recipe, corpus.classes)
+    RunFolder.of(recipe).refuse_clashes()
+    checkpoint = RunFolder.of(recipe).find_start(recipe, run_identity(corpus))
     total, batch = corpus.schedule.total, recipe.train.batch_size
     flop = Compute(corpus, objective).between(0, total)
     computing = flop / total / batch * share / (peak * 1e12 * cluster.mfu)
@@ -147,6 +147,7 @@ def make_plan(recipe: Recipe, cluster: Cluster) -> dict[str, Any]:
         "samples": corpus.order.size,
         "classes": len(corpus.classes),
         "excluded": corpus.selection.excluded,
+        "clean_against": [test.name for test in corpus.clean_against],
         "steps_per_epoch": corpus.order.steps_per_epoch,
         "steps": total,
         "continues_from": checkpoint and str(checkpoint),

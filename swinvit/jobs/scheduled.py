@@ -1,6 +1,6 @@
 """Transfer evaluations that a run's checkpoints are due for, each done once, by a job that training never waits for.
 
-A checkpoint's manifest says what is due, a numbered claim says that a job has been started, and results.json says
+`train/due.py` says what is due, a numbered claim says that a job has been started, and results.json says
 that it is done. So anyone may call `start_due` at any time.
 """
 
@@ -11,18 +11,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
+from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from swinvit import checkpoints
 from swinvit.console import say, warn
 from swinvit.errors import UserError
-from swinvit.files import read_json, remove, write_json
+from swinvit.files import read_json, write_json
 from swinvit.jobs import slurm
+from swinvit.partials import remove, scratch_folder
 from swinvit.processes import ArrayTask, StopSignals, birth_of
-from swinvit.recipe.loading import validate
-from swinvit.recipe.schema import Recipe
-from swinvit.train.run_folder import RunFolder, pending_transfers, transfer_folder, without_credentials
+from swinvit.recipe.schema import Recipe, Transfer
+from swinvit.train.due import Due, Versions, request_of, transfer_folder
+from swinvit.train.run_folder import RunFolder
 from swinvit.transfer.options import FROZEN, Options, options_from
 
 MAX_ATTEMPTS = 2
@@ -30,27 +34,41 @@ CLAIM_SECONDS = 600  # how long a claim may stay empty while its job is being su
 RATES_IN_A_GRID = 4
 
 
-def _recipe(checkpoint: Path) -> Recipe:
-    # Redacted again, so that no command written into a checkpoint can ever run.
-    return validate(without_credentials(checkpoints.read_manifest(checkpoint)["recipe"]), str(checkpoint))
+def _options(transfer: Transfer) -> Options:
+    return options_from(transfer.options, "transfer.options")
 
 
-def _options(recipe: Recipe) -> Options:
-    return options_from(recipe.transfer.options, "transfer.options")
+def task_specs(transfer: Transfer) -> list[str]:
+    return [f"{name}={path}" for name, path in transfer.tasks.items()]
 
 
-def task_specs(recipe: Recipe) -> list[str]:
-    return [f"{name}={path}" for name, path in recipe.transfer.tasks.items()]
+def _versions(transfer: Transfer) -> Versions:
+    if not transfer.tasks:
+        return {}
+    from swinvit.transfer.results import data_of
+    from swinvit.transfer.tasks import open_task, parse_all
+
+    return {name: data_of(open_task(name, layout)) for name, layout in parse_all(task_specs(transfer))}
 
 
-def check_tasks(recipe: Recipe) -> None:
-    """So that a mistake is found before the run, and not by a job five epochs into it."""
-    _options(recipe)
-    if recipe.transfer.tasks:
-        from swinvit.transfer.tasks import open_task, parse_all
+def check_tasks(recipe: Recipe) -> Versions:
+    """So that a mistake is found before the run, and not by a job five epochs into it. Returns the tasks' versions."""
+    _options(recipe.transfer)
+    return _versions(recipe.transfer)
 
-        for parsed in parse_all(task_specs(recipe)):
-            open_task(*parsed)
+
+def _started_in(run: Path) -> Path:
+    """Where the recipe's relative paths start."""
+    return Path(RunFolder(run).events("started")[-1]["cwd"])
+
+
+def current_versions(run: Path) -> Versions:
+    """Those of the data that the run's tasks have now."""
+    if not (saved := checkpoints.list_checkpoints(run)):
+        return {}
+    transfer = Due(run, saved[-1]).transfer
+    with chdir(_started_in(run) if transfer.tasks else "."):
+        return _versions(transfer)
 
 
 def _is_live(claim: Path) -> bool:
@@ -64,14 +82,13 @@ def _is_live(claim: Path) -> bool:
     )
 
 
-def _launch(run: Path, checkpoint: Path, group: str, on_slurm: bool, parent: str | None) -> dict[str, Any]:
-    step, recipe = checkpoints.step_of(checkpoint), _recipe(checkpoint)
+def _launch(due: Due, group: str, on_slurm: bool, parent: str | None) -> dict[str, Any]:
+    run, step, cwd = due.run, due.step, _started_in(due.run)
     arguments, logs = ["transfer-job", str(run.absolute()), str(step), group], transfer_folder(run, step, "logs")
-    cwd = Path(RunFolder(run).events("started")[-1]["cwd"])  # the recipe's relative paths start there
     if on_slurm:
         steps = [slurm.Step(arguments, on_gpus=True)]
         if group != "frozen":
-            options, tasks = _options(recipe), len(recipe.transfer.tasks)
+            options, tasks = _options(due.transfer), len(due.transfer.tasks)
             rates = len(options.lr) or (RATES_IN_A_GRID if group == "finetune" and options.rule == "vit" else 1)
             sizes = {"sweep": tasks * rates * (rates > 1), "final": tasks * (options.seeds or 1)}
             steps[:0] = [
@@ -94,47 +111,71 @@ def _group(protocol: str) -> str:
     return "frozen" if protocol in FROZEN else protocol
 
 
-def start_due(run: Path, on_slurm: bool, retry: bool = False, parent: str | None = None) -> dict[str, list[str]]:
-    """Starts what is due and neither done nor under way. After two failures that takes `retry`.
+def _failed_attempts(due: Due, group: str, claims: list[Path]) -> int:
+    """The jobs that were started for what is wanted now, and after the last that succeeded."""
+    results = [due.results(protocol) for protocol in due.protocols if _group(protocol) == group]
+    succeeded_at = max((path.stat().st_mtime for path in results if path.exists()), default=0)
+    requests = [
+        read_json(claim).get("request")
+        for claim in claims
+        if claim.stat().st_size and claim.stat().st_mtime > succeeded_at
+    ]
+    return sum(request in (None, request_of(due.transfer)) for request in requests)
 
-    On Slurm the jobs go where the running job `parent` is, if one is given.
-    """
-    report: dict[str, list[str]] = {"started": [], "running": [], "failed": []}
+
+def _start(due: Due, group: str, versions: Versions, retry: bool, launch: Callable[[], dict[str, Any]]) -> str | None:
+    """Returns what has become of that job, unless it has just finished."""
+    folder = transfer_folder(due.run, due.step, "claims")
+    claims = [folder / f"{group}-{number + 1}" for number in range(len(list(folder.glob(f"{group}-*"))))]
+    if claims and _is_live(claims[-1]):
+        return "running"
+    if not checkpoints.folder_for(due.run, due.step).exists() or group not in map(_group, due.pending(versions)):
+        return None
+    if _failed_attempts(due, group, claims) >= MAX_ATTEMPTS and not retry:
+        return "failed"
+    folder.mkdir(parents=True, exist_ok=True)
+    claim = folder / f"{group}-{len(claims) + 1}"
+    try:
+        claim.touch(exist_ok=False)
+    except FileExistsError:
+        return "running"
+    try:
+        write_json(claim, launch() | {"request": request_of(due.transfer)})
+    except (UserError, OSError):
+        claim.unlink()
+        raise
+    return "started"
+
+
+def all_due(run: Path) -> Iterator[Due]:
     for checkpoint in checkpoints.list_checkpoints(run):
         try:
-            groups = dict.fromkeys(map(_group, pending_transfers(run, checkpoint)))
+            checkpoints.read_manifest(checkpoint)
         except UserError:
             continue  # pruned just now, or damaged
-        for group in groups:
-            folder = transfer_folder(run, checkpoints.step_of(checkpoint), "claims")
-            name, attempts = f"{checkpoint.name} {group}", len(list(folder.glob(f"{group}-*")))
-            if attempts and _is_live(folder / f"{group}-{attempts}"):
-                report["running"].append(name)
-            elif not checkpoint.exists() or group not in map(_group, pending_transfers(run, checkpoint)):
-                continue  # it finished while we looked
-            elif attempts >= MAX_ATTEMPTS and not retry:
-                report["failed"].append(name)
-            else:
-                folder.mkdir(parents=True, exist_ok=True)
-                claim = folder / f"{group}-{attempts + 1}"
-                try:
-                    claim.touch(exist_ok=False)
-                except FileExistsError:
-                    report["running"].append(name)
-                    continue
-                try:
-                    write_json(claim, _launch(run, checkpoint, group, on_slurm, parent))
-                except (UserError, OSError):
-                    claim.unlink()
-                    raise
-                report["started"].append(name)
+        yield Due(run, checkpoint)
+
+
+def start_due(
+    run: Path, on_slurm: bool, retry: bool = False, parent: str | None = None, versions: Versions | None = None
+) -> dict[str, list[str]]:
+    """Starts what is due and neither done nor under way. After two failures that takes `retry`.
+
+    On Slurm the jobs go where the running job `parent` is, if one is given. Results on other `versions` of the tasks'
+    data do not count as done.
+    """
+    report: dict[str, list[str]] = {"started": [], "running": [], "failed": []}
+    for due in all_due(run):
+        for group in dict.fromkeys(map(_group, due.pending(versions))):
+            if state := _start(due, group, versions or {}, retry, partial(_launch, due, group, on_slurm, parent)):
+                report[state].append(f"step-{due.step:09d} {group}")
     return report
 
 
-def start_from_training(run: Path) -> None:
+def start_from_training(run: Path, versions: Versions | None = None) -> None:
     job = os.environ.get("SLURM_JOB_ID")
     try:
-        for name in start_due(run, on_slurm=job is not None, parent=job)["started"]:
+        for name in start_due(run, on_slurm=job is not None, parent=job, versions=versions)["started"]:
             say(f"Started a transfer job: {name}")
     except (UserError, OSError) as error:
         warn(f"{error} Training goes on and keeps the checkpoint; `swinvit transfer-due {run}` evaluates it.")
@@ -145,13 +186,13 @@ def _to_tensorboard(run: Path, step: int, protocol: str, entries: list[dict[str,
     from torch.utils.tensorboard import SummaryWriter
 
     (board := run / "tensorboard" / "transfer").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=run, prefix=".") as scratch:
-        with SummaryWriter(scratch) as writer:
+    with scratch_folder(run) as scratch:
+        with SummaryWriter(str(scratch)) as writer:
             for entry in entries:
                 writer.add_scalar(
                     f"transfer/{entry['task']}/{protocol} {entry['setting']}".strip(), entry["mean"], step
                 )
-        next(Path(scratch).iterdir()).replace(board / f"events.out.tfevents.{step:010d}.{protocol}")
+        next(scratch.iterdir()).replace(board / f"events.out.tfevents.{step:010d}.{protocol}")
 
 
 def run_job(run: Path, step: int, group: str, stage: str | None, task: ArrayTask, signals: StopSignals | None) -> None:
@@ -167,20 +208,23 @@ def _evaluate(
     run: Path, checkpoint: Path, group: str, stage: str | None, task: ArrayTask, signals: StopSignals | None
 ) -> None:
     from swinvit.report.page import write_report
-    from swinvit.transfer.protocols import Transfer
+    from swinvit.train.ranks import join
+    from swinvit.transfer import protocols
 
-    recipe, step = _recipe(checkpoint), checkpoints.step_of(checkpoint)
-    features = transfer_folder(run, step, "features")
-    options = _options(recipe).model_copy(update={"features": features})
-    for protocol in [due for due in pending_transfers(run, checkpoint) if _group(due) == group]:
-        transfer = Transfer(str(checkpoint), task_specs(recipe), transfer_folder(run, step, protocol), options, signals)
+    due = Due(run, checkpoint)
+    features = transfer_folder(run, due.step, "features")
+    options = _options(due.transfer).model_copy(update={"features": features})
+    pending = join().on_leader(lambda: due.pending(_versions(due.transfer)))
+    for protocol in [protocol for protocol in pending if _group(protocol) == group]:
+        specs, out = task_specs(due.transfer), due.results(protocol).parent
+        transfer = protocols.Transfer(str(checkpoint), specs, out, options, signals, request_of(due.transfer))
         if stage:
             return transfer.run_share(protocol, stage, task)
         results = transfer.run([protocol])
         if transfer.ranks.leads:
-            _to_tensorboard(run, step, protocol, results["results"])
+            _to_tensorboard(run, due.step, protocol, results["results"])
         transfer.write(results)
-    if os.environ.get("RANK", "0") == "0":
+    if join().leads:
         if group == "frozen":
             remove(features)
         write_report([run], run / "report.html")

@@ -12,17 +12,15 @@ from typing import Any
 
 from swinvit import checkpoints
 from swinvit.console import say
-from swinvit.data.addresses import expand, is_remote, redact
-from swinvit.errors import UserError
-from swinvit.files import checksum, digest, read_json, write_json
+from swinvit.data.addresses import redact
+from swinvit.files import digest, read_json, write_json
 from swinvit.jobs import slurm
+from swinvit.jobs.inputs import state_of
 from swinvit.jobs.pipeline import Stage
 from swinvit.processes import STOPPED_STATUS, die_with_parent, forward_stop_signals
-from swinvit.recipe.loading import load_recipe, settings_of
+from swinvit.recipe.loading import chosen_settings, load_recipe
 from swinvit.train.lock import is_held
 from swinvit.train.run_folder import differences
-
-MAX_HASHED_BYTES = 1 << 26
 
 
 def _option(arguments: Sequence[str], name: str) -> str | None:
@@ -42,37 +40,38 @@ def output_of(arguments: Sequence[str]) -> Path | None:
     return Path(found) if found else None
 
 
-def _state(path: Path, with_results: bool) -> Any:
-    """Something that changes when an input does, and not when it is only read or made again the same."""
-    if path.is_file():
-        status = path.stat()
-        return checksum(path) if status.st_size < MAX_HASHED_BYTES else (status.st_size, status.st_mtime_ns)
-    if (path / "index" / "manifest.json").exists():
-        return read_json(path / "index" / "manifest.json").get("fingerprint")
-    if saved := checkpoints.list_checkpoints(path):
-        results = sorted(path.glob("transfer/**/results.json")) if with_results else []
-        return [checksum(file) for file in (saved[-1] / checkpoints.MANIFEST, *results)]
-    state = ""
-    for folder, inner, files in os.walk(path, followlinks=True):
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        found = [(name, os.stat(os.path.join(folder, name))) for name in sorted(files)]
-        state = digest(state, [(name, status.st_size, status.st_mtime_ns) for name, status in found])
-    return state
+def _named_by(arguments: Sequence[str]) -> list[str]:
+    """Everything in a command that may be the address of an input."""
+    words = list(arguments[1:])
+    if arguments[0] in ("pretrain", "plan"):
+        values = chosen_settings(_recipe_of(arguments)).values()
+        words = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    if arguments[0] == "dedup" and (out := output_of(arguments)):
+        from swinvit.jobs.deduplication import own_inputs
+
+        words += own_inputs(out)
+    # An address may follow an option's or a task's name, and may itself hold an equals sign.
+    found = [rest for word in words if isinstance(word, str) for rest in (word.split("=", n)[-1] for n in range(3))]
+    output = output_of(arguments)
+    return [word for word in dict.fromkeys(found) if word and not word.startswith("-") and Path(word) != output]
 
 
 def signature(arguments: Sequence[str]) -> str:
     """Of the command, and of every file or folder that it names, other than its output."""
-    output, words, states = output_of(arguments), list(arguments), []
-    if arguments[0] in ("pretrain", "plan"):
-        words += [f"{key}={value}" for key, value in settings_of(_recipe_of(arguments)).items()]
-    for address in dict.fromkeys(word.split("=", 2)[-1] for word in words[1:]):
-        if is_remote(address) or not address or Path(address) == output or address.startswith("-"):
-            continue
-        try:
-            states += [_state(Path(path), arguments[0] == "report") for path in expand(address) if not is_remote(path)]
-        except (UserError, OSError):
-            continue  # not a path
-    return digest(words, states)
+    settings = chosen_settings(_recipe_of(arguments)) if arguments[0] in ("pretrain", "plan") else {}
+    states = [state_of(address, with_results=arguments[0] == "report") for address in _named_by(arguments)]
+    return digest(arguments, settings, states)
+
+
+def _basis(arguments: Sequence[str]) -> str | None:
+    """What a command refuses to change in a folder that it has used. The other commands bring theirs up to date."""
+    if arguments[0] == "pack":
+        return signature(arguments)
+    if arguments[0] == "transfer":
+        return digest(arguments, [state_of(address, weights_only=True) for address in _named_by(arguments)])
+    if arguments[0] == "pretrain" and (start := _recipe_of(arguments).run.branch_from):
+        return digest(state_of(start))
+    return None
 
 
 @dataclass(frozen=True)
@@ -84,25 +83,35 @@ class Ledger:
     def path(self, stage: Stage, kind: str) -> Path:
         return self.out / ".pipeline" / f"{digest(stage.name)}.{kind}.json"
 
+    def _finished(self, stage: Stage) -> dict[str, Any]:
+        path = self.path(stage, "done")
+        return read_json(path, 1) if path.exists() else {}
+
     def is_done(self, stage: Stage) -> bool:
-        path, output = self.path(stage, "done"), output_of(stage.arguments)
-        return (
-            path.exists()
-            and (output is None or output.exists())
-            and read_json(path, 1)["signature"] == signature(stage.arguments)
-        )
+        finished, output = self._finished(stage), output_of(stage.arguments)
+        if not finished or (output and not output.exists()) or finished["signature"] != signature(stage.arguments):
+            return False
+        if stage.arguments[0] == "transfer-due":
+            from swinvit.jobs.scheduled import all_due, current_versions
+
+            run = Path(next(word for word in stage.arguments[1:] if not word.startswith("-")))
+            versions = current_versions(run)
+            return not any(due.pending(versions) for due in all_due(run))
+        return True
 
     def _cannot_continue(self, stage: Stage, output: Path) -> bool:
-        if stage.arguments[0] != "pretrain":  # the others write over their output, or build on it
-            path = self.path(stage, "done")
-            return stage.arguments[0] in ("pack", "transfer") and path.exists() and not self.is_done(stage)
-        if not (saved := checkpoints.list_checkpoints(output)) or is_held(output):
+        is_run = stage.arguments[0] == "pretrain"
+        if is_run and is_held(output):
+            return False
+        if (basis := self._finished(stage).get("basis")) and basis != _basis(stage.arguments):
+            return True
+        if not (is_run and (saved := checkpoints.list_checkpoints(output))):
             return False
         from swinvit.data.corpus import open_corpus
-        from swinvit.train.building import with_weights_inputs
+        from swinvit.train.building import run_identity, with_weights_inputs
 
         recipe = with_weights_inputs(_recipe_of(stage.arguments))
-        return bool(differences(checkpoints.read_manifest(saved[-1]), recipe, open_corpus(recipe).identity()))
+        return bool(differences(checkpoints.read_manifest(saved[-1]), recipe, run_identity(open_corpus(recipe))))
 
     def begin(self, stage: Stage) -> None:
         """Moves an outdated output aside. Nothing is deleted."""
@@ -114,7 +123,10 @@ class Ledger:
         self.path(stage, "done").unlink(missing_ok=True)
 
     def finish(self, stage: Stage) -> None:
-        write_json(self.path(stage, "done"), {"version": 1, "signature": signature(stage.arguments)})
+        write_json(
+            self.path(stage, "done"),
+            {"version": 1, "signature": signature(stage.arguments), "basis": _basis(stage.arguments)},
+        )
 
 
 def _shown(stage: Stage) -> str:

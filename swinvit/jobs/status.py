@@ -7,7 +7,8 @@ from typing import Any
 from swinvit import checkpoints
 from swinvit.console import duration
 from swinvit.errors import UserError
-from swinvit.files import read_json, read_records
+from swinvit.files import read_records
+from swinvit.report.gathering import results_by_weights
 from swinvit.train.lock import is_held
 
 MAX_RESULTS = 12
@@ -22,16 +23,11 @@ def _state(run: Path, last: dict[str, Any]) -> str:
 
 
 def _latest_results(run: Path) -> list[str]:
-    found = sorted(
-        (read_json(path) for path in run.glob("transfer/**/results.json")), key=lambda r: r["origin"].get("step", 0)
-    )
-    lines = {
-        (
-            name := f"{entry['task']} {entry['protocol']} {entry['setting']}".strip()
-        ): f"{name}: {entry['mean']:.2%} at step {results['origin'].get('step')}"
-        for results in found
-        for entry in results["results"]
-    }
+    lines = {}
+    for label, entries in results_by_weights(run).items():
+        for entry in sorted(entries, key=lambda entry: (entry["origin"].get("step", 0), entry["written"])):
+            name = " ".join(filter(None, (entry["task"], entry["protocol"], entry["setting"], label and f"({label})")))
+            lines[name] = f"{name}: {entry['mean']:.2%} at step {entry['origin'].get('step')}"
     return list(lines.values())[-MAX_RESULTS:]
 
 

@@ -6,17 +6,29 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from swinvit.errors import UserError
-from swinvit.files import atomic, write_json
+from swinvit.files import read_json, write_json
 from swinvit.models import timm_format, transformers_format
 from swinvit.models.adapt import with_learned_positions
 from swinvit.models.attention import Attention
 from swinvit.models.vit import ViT
 from swinvit.models.weights import ORIGIN_FILE, load_model
+from swinvit.outputs import Format, Output
+
+PREPROCESSOR = "preprocessor_config.json"
+
+
+def _recognise(folder: Path) -> list[str]:
+    if "checksum" not in read_json(folder / ORIGIN_FILE, 1)["origin"]:
+        return []
+    is_timms = "architecture" in read_json(folder / "config.json")
+    return [name for name in EXPORT.files if not (is_timms and name == PREPROCESSOR)]
+
+
+EXPORT = Format("export", ("config.json", "model.safetensors", PREPROCESSOR, ORIGIN_FILE), recognise=_recognise)
 
 
 def export(weights: str, out: Path, library: str = "timm", backbone: bool = False, ema: bool = False) -> None:
-    if out.exists() and not (out / ORIGIN_FILE).exists() and (out.is_file() or any(out.iterdir())):
-        raise UserError(f"{out} holds something other than an export. Choose a new folder.")
+    output = Output(out, EXPORT)
     model = load_model(weights, ema)
     if isinstance(model, ViT):
         model = with_learned_positions(model)
@@ -42,7 +54,7 @@ def export(weights: str, out: Path, library: str = "timm", backbone: bool = Fals
 
     card = replace(card, config=replace(card.config, **changes), classes=None if backbone else card.classes)  # type: ignore[arg-type]
     files, state = (timm_format if library == "timm" else transformers_format).write(card, state)
-    with atomic(out) as folder:
+    with output.replacing() as folder:
         for name, content in (files | {ORIGIN_FILE: {"version": 1, "origin": card.origin}}).items():
             write_json(folder / name, content)
         save_file({name: t.contiguous() for name, t in state.items()}, folder / "model.safetensors", {"format": "pt"})

@@ -1,6 +1,7 @@
 """Opening weights: a run folder, a checkpoint, an export, or `hf:<repo>`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -35,6 +36,14 @@ def _cached_folder(repo: str, name: str) -> Path | None:
 
     found = try_to_load_from_cache(repo, name)
     return Path(found).parent if isinstance(found, str) else None
+
+
+def cached_revision(repo: str) -> str | None:
+    """The commit of the weights that `hf:<repo>` would open without a download."""
+    with suppress(ValueError):  # no repository has such a name
+        folder = _cached_folder(repo, "model.safetensors")
+        return folder.name if folder else None
+    return None
 
 
 def _refusal(repo: str, error: Exception, missing: list[str]) -> UserError:
@@ -100,9 +109,15 @@ def _folder_of(weights: str) -> Path:
     return folder
 
 
+def _is_published(folder: Path) -> bool:
+    """A run or checkpoint stays one, whatever else is put into its folder."""
+    is_ours = (folder / checkpoints.MANIFEST).exists() or checkpoints.list_checkpoints(folder)
+    return (folder / "config.json").exists() and not is_ours
+
+
 def read_preprocessing(weights: str) -> Preprocessing:
     """Without the pass over the tensors that a checksum takes."""
-    if ((folder := _folder_of(weights)) / "config.json").exists():
+    if _is_published(folder := _folder_of(weights)):
         return _read_published(folder)[0].preprocessing
     checkpoint = checkpoints.find_checkpoint(folder, only=checkpoints.MANIFEST)
     return Card.from_json(checkpoints.read_manifest(checkpoint)["card"]).preprocessing
@@ -110,10 +125,11 @@ def read_preprocessing(weights: str) -> Preprocessing:
 
 def read_weights(weights: str | Path, ema: bool = False) -> tuple[Card, State]:
     folder, file = _folder_of(str(weights)), "ema.safetensors" if ema else "model.safetensors"
-    if not (published := (folder / "config.json").exists()):
+    if not (published := _is_published(folder)):
         folder = checkpoints.find_checkpoint(folder, only=file)
     if ema and not (folder / file).exists():
         raise UserError(f"{weights} has no moving average of the weights. Leave out --ema, or train with train.ema.")
+    found: dict[str, object]
     if published:
         card, state = _read_published(folder)
         found = {"weights": str(weights), "checksum": checksum(folder / file)}
@@ -122,6 +138,7 @@ def read_weights(weights: str | Path, ema: bool = False) -> tuple[Card, State]:
         card = Card.from_json(manifest["card"])
         state = {name: t for name, t in load_file(folder / file).items() if not name.startswith("objective.")}
         found = {"weights": str(folder.absolute()), "checksum": manifest["files"][file]}
+        found |= {"ema": True} if ema else {}
     return replace(card, origin=card.origin | found), state
 
 

@@ -117,6 +117,11 @@ def settings_of(recipe: Recipe) -> dict[str, Any]:
     return dict(flatten(recipe.model_dump(mode="json")))
 
 
+def chosen_settings(recipe: Recipe) -> dict[str, Any]:
+    """Those that are not at their defaults. For keys of saved work, which a new setting must not change."""
+    return dict(flatten(recipe.model_dump(mode="json", exclude_defaults=True)))
+
+
 def with_overrides(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     return with_settings(recipe, {key: value for text in overrides for key, value in _parse_override(text).items()})
 

@@ -2,6 +2,8 @@
 
 import base64
 import io
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,19 @@ def png(figure: Any) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=110)
     return file.getvalue()
+
+
+def has_title(path: Path, title: str) -> bool:
+    """Whether that is a page of ours."""
+    with suppress(OSError), path.open("rb") as file:
+        return f"<title>{title}</title>\n<style>\nbody {{ font: 15px".encode() in file.read(1000)
+    return False
+
+
+def pictures_in(page: Path, candidates: Iterable[Path]) -> list[str]:
+    """The names of those PNG files that the page shows."""
+    text = page.read_text(errors="replace")
+    return [path.name for path in candidates if path.is_file() and data_url(path.read_bytes()) in text]
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

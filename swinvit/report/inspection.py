@@ -13,15 +13,17 @@ from swinvit.data.loader import load_rows
 from swinvit.data.reader import Reader
 from swinvit.data.sources import open_dataset
 from swinvit.errors import UserError
-from swinvit.files import atomic, write_json
+from swinvit.files import read_json, write_json
 from swinvit.models.encoder import Encoder
 from swinvit.models.swin import Swin
 from swinvit.models.vit import ViT
 from swinvit.models.weights import load_model
+from swinvit.outputs import Format, Output
 from swinvit.report import analysis, figures
-from swinvit.report.html import data_url, png, write_page
+from swinvit.report.html import data_url, has_title, pictures_in, png, write_page
 from swinvit.train.ranks import join
 
+PAGE, NUMBERS, TITLE = "index.html", "inspection.json", "Inside the model"
 MAX_ROLLOUTS = 32
 IMAGES_IN_TRAINING = 8
 CAPTIONS = {
@@ -83,26 +85,31 @@ def inspect_model(model: Encoder, reader: Reader, rows: np.ndarray) -> tuple[dic
     return drawn, numbers
 
 
+def _recognise(folder: Path) -> list[str]:
+    if not has_title(folder / PAGE, TITLE):
+        return []
+    has_numbers = (folder / NUMBERS).exists() and "filter_variance" in read_json(folder / NUMBERS)
+    return [PAGE, *pictures_in(folder / PAGE, folder.glob("*.png")), *([NUMBERS] if has_numbers else [])]
+
+
+_PICTURES = (*(f"{name}.png" for name in CAPTIONS if name != "bias"), "bias-stage[0-9].png")
+INSPECTION = Format("inspection", (PAGE, NUMBERS, *_PICTURES), recognise=_recognise)
+
+
 def inspect_weights(weights: str, images: str, out: Path, count: int, ema: bool) -> Path:
+    output = Output(out, INSPECTION)
     model, reader = load_model(weights, ema).to(join().device), Reader(open_dataset(images, "val"))
     rows = np.unique(np.linspace(0, len(reader.dataset) - 1, count).astype(int))
     drawn, numbers = inspect_model(model, reader, rows)
-    shown = []
-    for name, figure in drawn.items():
-        with atomic(out / f"{name}.png") as partial:
-            partial.write_bytes(picture := png(figure))
-        shown.append((CAPTIONS[name.partition("-stage")[0]], data_url(picture)))
-    write_json(out / "inspection.json", {"version": 1, **numbers})
-    write_page(
-        out / "index.html",
-        "inspection.html",
-        title="Inside the model",
-        weights=weights,
-        data=reader.dataset.name,
-        count=len(rows),
-        figures=shown,
-    )
-    return out / "index.html"
+    with output.replacing() as new:
+        shown = []
+        for name, figure in drawn.items():
+            (new / f"{name}.png").write_bytes(picture := png(figure))
+            shown.append((CAPTIONS[name.partition("-stage")[0]], data_url(picture)))
+        write_json(new / NUMBERS, {"version": 1, **numbers})
+        facts = {"weights": weights, "data": reader.dataset.name, "count": len(rows)}
+        write_page(new / PAGE, "inspection.html", title=TITLE, figures=shown, **facts)
+    return out / PAGE
 
 
 def log_figures(model: Encoder, corpus: Corpus, board: Any, step: int) -> None:

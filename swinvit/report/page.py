@@ -1,22 +1,47 @@
 """`swinvit report`: one page that compares runs, with its table beside it as CSV and LaTeX and its plots as PNG."""
 
+import glob
 from collections.abc import Sequence
 from pathlib import Path
 
 from swinvit.errors import UserError
-from swinvit.files import atomic, write_csv, write_text
+from swinvit.files import write_csv, write_text
+from swinvit.outputs import Format, Output
 from swinvit.report import table
-from swinvit.report.html import data_url, png, write_page
+from swinvit.report.html import data_url, has_title, pictures_in, png, write_page
 from swinvit.report.plots import figures, varied_settings
+
+TITLE = "Transfer results"
+PLOTS = ("setting", "compute", "steps", "validation")
+
+
+def _output(page: Path) -> Output:
+    plots = [page.with_name(f"{page.stem}-{name}.png") for name in PLOTS]
+    csv, tex = page.with_suffix(".csv"), page.with_suffix(".tex")
+
+    def recognise(folder: Path) -> list[str]:
+        if not has_title(page, TITLE):
+            return []
+        marks = {csv: "run,protocol,setting,task,status,", tex: "Pretraining compute & FLOP"}
+        tables = [path.name for path in marks if path.exists() and marks[path] in path.read_text(errors="replace")]
+        return [page.name, *tables, *pictures_in(page, plots)]
+
+    names = tuple(glob.escape(path.name) for path in (page, csv, tex, *plots))
+    return Output(page.parent, Format("report", names, recognise=recognise))
 
 
 def write_report(paths: Sequence[Path], out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is the page itself. End its name in .html.")
-    runs, plots = table.read_runs(paths), []
+    output, runs = _output(out), table.read_runs(paths)
+    with output.replacing() as new:
+        _write_files(runs, new / out.name)
+
+
+def _write_files(runs: Sequence[table.Run], out: Path) -> None:
+    plots = []
     for name, caption, figure in figures(runs):
-        with atomic(out.with_name(f"{out.stem}-{name}.png")) as partial:
-            partial.write_bytes(picture := png(figure))
+        out.with_name(f"{out.stem}-{name}.png").write_bytes(picture := png(figure))
         plots.append((caption, data_url(picture)))
     write_csv(out.with_suffix(".csv"), table.csv_rows(runs))
     write_text(out.with_suffix(".tex"), table.latex(runs))
@@ -24,7 +49,7 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     write_page(
         out,
         "results.html",
-        title="Transfer results",
+        title=TITLE,
         runs=runs,
         lines=lines,
         plots=plots,

@@ -15,6 +15,7 @@ from swinvit.report.html import data_url, write_page
 
 MAX_PAIRS_SHOWN = 10_000
 THUMBNAIL = 112
+TITLE = "Copies of test images"
 
 
 def _thumbnail(dataset: Dataset, row: int) -> str:
@@ -39,4 +40,4 @@ def write_pairs_page(findings: Findings, path: Path) -> None:
 
     pairs = [card for part in parallel_map(cards, list(blocks(len(shown), 128)), "Drawing the pairs") for card in part]
     hidden = len(findings.pairs) - len(shown)
-    write_page(path, "pairs.html", title="Copies of test images", summary=findings.summary, pairs=pairs, hidden=hidden)
+    write_page(path, "pairs.html", title=TITLE, summary=findings.summary, pairs=pairs, hidden=hidden)

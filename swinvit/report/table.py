@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from swinvit import checkpoints
 from swinvit.errors import UserError
-from swinvit.files import read_json, read_records
+from swinvit.files import read_records
+from swinvit.report.gathering import results_by_weights
+from swinvit.train.due import Due
 from swinvit.train.run_folder import training_settings
 from swinvit.transfer.names import VTAB, VTAB_GROUPS, canonical
 from swinvit.transfer.spread import spread
@@ -35,7 +37,9 @@ class Run:
     validation: list[tuple[int, float]] = field(default_factory=list)
 
     def at(self, line: Line) -> Entry | None:
-        return next((e for e in self.entries if line_of(e) == line and e["origin"].get("step") == self.step), None)
+        """The newest, where the same thing was scored twice."""
+        found = [entry for entry in self.entries if line_of(entry) == line and entry["origin"].get("step") == self.step]
+        return max(found, key=lambda entry: entry["written"], default=None)
 
 
 def line_of(entry: Entry) -> Line:
@@ -71,37 +75,46 @@ def _with_summaries(entries: list[Entry]) -> list[Entry]:
     return entries + added
 
 
-def _read_run(path: Path, name: str) -> Run:
-    files = [path] if path.is_file() else [*path.glob("results.json"), *sorted(path.glob("transfer/**/results.json"))]
-    saved, entries = checkpoints.list_checkpoints(path), []
-    if not files and not saved:
+def _scheduled(path: Path) -> list[Due]:
+    return [
+        due for due in (Due(path, checkpoint) for checkpoint in checkpoints.list_checkpoints(path)) if due.protocols
+    ]
+
+
+def _column(name: str, entries: list[Entry], origins: list[dict[str, Any]]) -> Run:
+    """It shows the last step that has results or should have, so that an older number never covers a failed job."""
+    origin = max([entry["origin"] for entry in entries] + origins, key=lambda origin: origin.get("step") or 0)
+    return Run(name, _with_summaries(entries), origin.get("step"), origin)
+
+
+def _read_run(path: Path, name: str) -> list[Run]:
+    """The run's own weights come first. Its moving average, and any other weights, get columns of their own."""
+    by_weights, saved = results_by_weights(path), checkpoints.list_checkpoints(path)
+    if not by_weights and not saved:
         raise UserError(
             f"{path} holds neither a run nor a results.json. Give a run folder, or the --out of `transfer`."
         )
-    for file in files:
-        stored = read_json(file, 1)
-        entries += [entry | {"origin": stored["origin"], "file": str(file)} for entry in stored["results"]]
-    manifests = [checkpoints.read_manifest(checkpoint) for checkpoint in saved]
-    # The last step that has results or should have, so that a failed job is never covered by an older number.
-    origins = [entry["origin"] for entry in entries] + [m["card"]["origin"] for m in manifests if m["transfer"]]
-    origin = max(origins or [manifests[-1]["card"]["origin"]], key=lambda origin: origin.get("step") or 0)
-    run = Run(name, _with_summaries(entries), origin.get("step"), origin)
-    for manifest in manifests:
-        run.settings = training_settings(manifest["recipe"])
-        tasks = [key.removeprefix("transfer.tasks.") for key in manifest["recipe"] if key.startswith("transfer.tasks.")]
-        if manifest["step"] == run.step:
-            run.expected = [(protocol, task) for protocol in manifest["transfer"] for task in tasks]
-    run.validation = (
-        [(r["step"], r["val_top1"]) for r in read_records(path / "metrics.jsonl") if "val_top1" in r] if saved else []
-    )
-    return run
+    columns = [_column(f"{name} ({label})", entries, []) for label, entries in by_weights.items() if label]
+    if saved:
+        scheduled, latest = _scheduled(path), checkpoints.read_manifest(saved[-1])
+        origins = [due.manifest["card"]["origin"] for due in scheduled]
+        own = _column(
+            name, by_weights.get("", []), origins if origins or "" in by_weights else [latest["card"]["origin"]]
+        )
+        for due in scheduled:
+            if due.step == own.step:
+                own.expected = [(protocol, task) for protocol in due.protocols for task in due.transfer.tasks]
+        own.validation = [(r["step"], r["val_top1"]) for r in read_records(path / "metrics.jsonl") if "val_top1" in r]
+        own.settings = training_settings(latest["recipe"])
+        return [own, *columns]
+    return [_column(name, by_weights[""], []), *columns] if "" in by_weights else columns
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
     """Each is called by as much of its path as tells it from the others."""
     paths = list(dict.fromkeys(path.absolute() for path in paths))
     depth = next(d for d in range(1, 4096) if len({path.parts[-d:] for path in paths}) == len(paths))
-    return [_read_run(path, "/".join(path.parts[-depth:])) for path in paths]
+    return [run for path in paths for run in _read_run(path, "/".join(path.parts[-depth:]))]
 
 
 def lines_of(runs: Sequence[Run]) -> list[Line]:

@@ -1,11 +1,15 @@
 """From a recipe to its model, objective and layout."""
 
+from typing import Any
+
 import torch
 
 from swinvit.console import say
 from swinvit.data.classes import imagenet_synsets
+from swinvit.data.corpus import Corpus
 from swinvit.data.randomness import key
 from swinvit.errors import UserError
+from swinvit.files import checksum
 from swinvit.models.adapt import adapt
 from swinvit.models.baseline import Baseline
 from swinvit.models.card import Card
@@ -13,12 +17,13 @@ from swinvit.models.catalog import adjusted, build, named_config
 from swinvit.models.encoder import Encoder
 from swinvit.models.swin import Swin
 from swinvit.models.vit import ViT
-from swinvit.models.weights import load_model, read_preprocessing
+from swinvit.models.weights import load_model, read_preprocessing, read_weights
 from swinvit.recipe.loading import with_settings
 from swinvit.recipe.schema import Recipe
 from swinvit.train.launcher import Launched, read_launcher
 from swinvit.train.layout import Layout
 from swinvit.train.objectives import Classification, Objective
+from swinvit.train.run_folder import INITIAL_WEIGHTS
 
 
 def head_classes(card: Card) -> list[str] | None:
@@ -33,6 +38,18 @@ def with_weights_inputs(recipe: Recipe) -> Recipe:
         return recipe
     inputs = read_preprocessing(recipe.model.init)
     return with_settings(recipe, {"data.mean": inputs.mean, "data.std": inputs.std})
+
+
+def run_identity(corpus: Corpus) -> dict[str, Any]:
+    """What must not change under a run, besides its settings: the data, and the files that those name."""
+    recipe, identity = corpus.recipe, corpus.identity()
+    if recipe.model.init:
+        identity[INITIAL_WEIGHTS] = read_weights(recipe.model.init)[0].digest()
+    if recipe.train.objective == "caption":
+        from swinvit.train.captioning import tokenizer_file
+
+        identity["tokenizer"] = checksum(tokenizer_file(recipe.caption.tokenizer))
+    return identity
 
 
 def build_model(recipe: Recipe, classes: list[str]) -> Encoder:

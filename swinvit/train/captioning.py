@@ -26,12 +26,17 @@ SAMPLES_SHOWN = 8
 LENGTH_STEP = 8  # lengths are rounded up to this, so that compiled blocks see few shapes
 
 
-def load_tokenizer(address: str) -> Tokenizer:
+def tokenizer_file(address: str) -> Path:
     path = Path(address).expanduser()
     if address.startswith("hf:"):
         path = download(address.removeprefix("hf:"), ["tokenizer.json"])
+    return path / "tokenizer.json" if path.is_dir() else path
+
+
+def load_tokenizer(address: str) -> Tokenizer:
+    path = tokenizer_file(address)
     try:
-        tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+        tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # it raises nothing narrower
         raise UserError(
             f"caption.tokenizer={address} is not a tokenizer.json or an hf:<repo> with one: {error}"

@@ -5,7 +5,6 @@ import os
 import socket
 import uuid
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 
@@ -14,11 +13,11 @@ from swinvit.console import say
 from swinvit.data.addresses import is_remote
 from swinvit.data.corpus import Corpus, open_corpus
 from swinvit.errors import Outage, UserError
-from swinvit.files import remove
+from swinvit.partials import remove
 from swinvit.processes import StopSignals
 from swinvit.recipe.schema import Recipe
 from swinvit.train import hardware
-from swinvit.train.building import build_objective, choose_layout, with_weights_inputs
+from swinvit.train.building import build_objective, choose_layout, run_identity, with_weights_inputs
 from swinvit.train.layout import Layout, shares
 from swinvit.train.lock import Lock
 from swinvit.train.loop import train
@@ -48,9 +47,10 @@ def _announce(run: Session, resumed: bool) -> None:
     }
     parameters = sum(shape.numel() for shape in engine.shapes.values())
     say(f"{parameters / 1e6:.1f}M parameters, " + ", ".join(f"{name} {value}" for name, value in facts.items()))
-    clean = ", ".join(test["name"] for test in run.card.origin["clean_against"]) or "no test set"
+    guarded = ", ".join(test["name"] for test in run.card.origin["clean_against"])
+    clean = f"clean against {guarded}" if guarded else "not checked for copies of any test set"
     targets = f"in {len(corpus.classes):,} classes" if corpus.classes else "with captions"
-    say(f"{corpus.order.size:,} samples {targets}, {corpus.selection.excluded:,} excluded, clean against {clean}.")
+    say(f"{corpus.order.size:,} samples {targets}, {corpus.selection.excluded:,} excluded, {clean}.")
     say(f"{'Continuing' if run.start else 'Starting'} at step {run.start} of {corpus.schedule.total}.")
     if run.ranks.leads:
         run.folder.record(
@@ -71,16 +71,16 @@ def _announce(run: Session, resumed: bool) -> None:
 
 def _take_folder(folder: RunFolder, corpus: Corpus, layout: Layout, hooks: Hooks) -> Start:
     """On rank 0, which holds the lock."""
-    recipe = corpus.recipe
-    checkpoint = folder.find_start(recipe, corpus.identity())
+    recipe, identity = corpus.recipe, run_identity(corpus)
+    checkpoint = folder.find_start(recipe, identity)
     step = checkpoints.read_manifest(checkpoint)["step"] if checkpoint else 0
     if step >= corpus.schedule.total and not checkpoints.list_checkpoints(folder.path):
         raise UserError(f"run.branch_from is at step {step}, which is not before the end. Raise train.steps.")
     folder.begin(recipe, step)
     remove(folder.path / ".trouble")
-    if hooks.transfer_is_due:
-        hooks.transfer_is_due(folder.path)
-    return Start(checkpoint, step, known_too_large(folder, recipe, layout, join()))
+    if hooks.has_begun:
+        hooks.has_begun(folder.path)
+    return Start(checkpoint, step, identity, known_too_large(folder, recipe, layout, join()))
 
 
 def _stall_seconds(corpus: Corpus) -> float:
@@ -111,11 +111,12 @@ def _launch(corpus: Corpus, layout: Layout, hosts: list[str], signals: StopSigna
     gc.collect()  # an earlier run in this process is a cycle of objects that holds device memory
     recipe, ranks = corpus.recipe, join()
     objective = build_objective(recipe, corpus.classes)
-    folder = RunFolder(Path(recipe.run.dir or "").expanduser())
+    folder = RunFolder.of(recipe)
     lock = Lock(folder.path)
     with ExitStack() as held:
 
         def lock_and_take() -> Start:
+            folder.reserve()
             held.enter_context(lock)
             return _take_folder(folder, corpus, layout, hooks)
 
@@ -148,6 +149,7 @@ def run_recipe(recipe: Recipe, signals: StopSignals | None = None, hooks: Hooks 
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
     torch.use_deterministic_algorithms(recipe.train.deterministic)
     hosts = ranks.gather(socket.gethostname())
+    ranks.on_leader(RunFolder.of(recipe).refuse_clashes)
     corpus = ranks.leader_first(lambda: open_corpus(recipe, check=ranks.leads))
     corpus.check_cache(len(set(hosts)))
     while True:

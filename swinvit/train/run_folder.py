@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,16 @@ from swinvit import checkpoints
 from swinvit.console import say, warn
 from swinvit.data.addresses import redact
 from swinvit.errors import UserError
-from swinvit.files import append_record, read_records, remove, remove_partials, write_text
+from swinvit.files import append_record, read_records, write_text
+from swinvit.outputs import Format, Output
+from swinvit.partials import remove, remove_partials
 from swinvit.recipe.loading import settings_of, validate
 from swinvit.recipe.schema import Recipe
 
 MAX_RESTARTS_WITHOUT_PROGRESS = 3
+RECIPE = "recipe.yaml"
+INITIAL_WEIGHTS = "initial weights"
+NOT_ALWAYS_KNOWN = ("images", INITIAL_WEIGHTS, "tokenizer")
 OUT_OF_MEMORY = "out_of_memory"  # an event
 # Settings that say where and how a run is carried out. The data's paths are stood in for by its fingerprint.
 LAYOUT_SECTIONS = ("parallel.", "run.", "transfer.")
@@ -39,32 +45,62 @@ def training_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in settings.items() if k not in LAYOUT_KEYS and not k.startswith(LAYOUT_SECTIONS)}
 
 
-def differences(manifest: dict[str, Any], recipe: Recipe, identity: dict[str, Any]) -> list[str]:
-    # Through the schema, so that a key added since has its default.
-    before = (
-        training_settings(settings_of(validate(manifest["recipe"], "The checkpoint's recipe"))) | manifest["identity"]
-    )
-    now = without_credentials(training_settings(settings_of(recipe))) | identity
-    keys = dict.fromkeys([*now, *before])
+def changed_facts(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """One line for each that differs. Some facts are not always known, and only known ones can differ."""
     return [
-        f"  {k}: {json.dumps(before.get(k))} -> {json.dumps(now.get(k))}" for k in keys if now.get(k) != before.get(k)
+        f"  {name}: {json.dumps(before.get(name))} -> {json.dumps(now.get(name))}"
+        for name in dict.fromkeys([*now, *before])
+        if now.get(name) != before.get(name)
+        and not (name in NOT_ALWAYS_KNOWN and None in (now.get(name), before.get(name)))
     ]
 
 
-def transfer_folder(run: Path, step: int, protocol: str) -> Path:
-    return run / "transfer" / f"step-{step:09d}" / protocol
+def differences(manifest: dict[str, Any], recipe: Recipe, identity: dict[str, Any]) -> list[str]:
+    # Through the schema, so that a key added since has its default.
+    before = training_settings(settings_of(validate(manifest["recipe"], "The checkpoint's recipe")))
+    now = without_credentials(training_settings(settings_of(recipe)))
+    if manifest["identity"].get(INITIAL_WEIGHTS) and identity.get(INITIAL_WEIGHTS):
+        del before["model.init"], now["model.init"]  # the same weights may have moved
+    return changed_facts(before | manifest["identity"], now | identity)
 
 
-def pending_transfers(run: Path, checkpoint: Path) -> list[str]:
-    """The protocols that are due on a checkpoint and have no results yet."""
-    step, due = checkpoints.step_of(checkpoint), checkpoints.read_manifest(checkpoint)["transfer"]
-    return [protocol for protocol in due if not (transfer_folder(run, step, protocol) / "results.json").exists()]
+def _recognise(path: Path) -> list[str]:
+    events = read_records(path / "events.jsonl")[:1]
+    manifests = [checkpoints.read_manifest(checkpoint) for checkpoint in checkpoints.list_checkpoints(path)[-1:]]
+    has_begun = any({"event", "time", "step"} <= event.keys() for event in events) or (path / ".lock" / "1").exists()
+    if not (has_begun or any("recipe" in manifest for manifest in manifests)):
+        return []
+    # A recipe that we wrote has every section, in order, and no comment.
+    text = (path / RECIPE).read_text() if (path / RECIPE).exists() else ""
+    is_dumped = text.startswith("model:\n  name: ") and "\ntransfer:\n  tasks:" in text and "\n#" not in text
+    return [*RUN.reserved, *([RECIPE] if is_dumped else [])]
+
+
+RUN = Format(
+    "run",
+    (RECIPE,),
+    (
+        *("checkpoints", "metrics.jsonl", "events.jsonl", "bad_samples.jsonl", "tensorboard"),
+        *("transfer/step-*", "profile/step-*.json", ".lock", ".trouble"),
+    ),
+    _recognise,
+)
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics, self.bad_samples = path / "metrics.jsonl", path / "bad_samples.jsonl"
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RunFolder":
+        return cls(Path(recipe.run.dir or "").expanduser())
+
+    def refuse_clashes(self) -> None:
+        Output(self.path, RUN)
+
+    def reserve(self) -> None:
+        Output(self.path, RUN).reserve()
 
     def record(self, event: str, **facts: Any) -> None:
         append_record(self.path / "events.jsonl", {"event": event, "time": round(time.time(), 1), **facts})
@@ -128,15 +164,17 @@ class RunFolder:
             later.rename(later.with_suffix(".damaged"))
         kept = [record for record in read_records(self.metrics) if record["step"] <= step]
         write_text(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
-        write_text(
-            self.path / "recipe.yaml",
-            yaml.safe_dump(without_credentials(recipe.model_dump(mode="json")), sort_keys=False),
-        )
+        output = Output(self.path, RUN)
+        output.clear_litter()
+        with output.replacing() as new:
+            write_text(
+                new / RECIPE, yaml.safe_dump(without_credentials(recipe.model_dump(mode="json")), sort_keys=False)
+            )
 
-    def prune(self, keep: int) -> None:
+    def prune(self, keep: int, is_awaited: Callable[[Path], bool]) -> None:
         for checkpoint in checkpoints.list_checkpoints(self.path)[:-keep]:
             try:
-                if checkpoints.read_manifest(checkpoint)["milestone"] or pending_transfers(self.path, checkpoint):
+                if checkpoints.read_manifest(checkpoint)["milestone"] or is_awaited(checkpoint):
                     continue
             except UserError:
                 continue  # what cannot be read is not ours to judge

@@ -21,7 +21,8 @@ from torch import Tensor
 from swinvit import checkpoints
 from swinvit.console import warn
 from swinvit.errors import UserError
-from swinvit.files import atomic, digest, flush_to_disk, write_json
+from swinvit.files import digest, flush_to_disk, write_json
+from swinvit.partials import atomic
 from swinvit.train.engine import Engine
 from swinvit.train.objectives import Objective
 

@@ -1,7 +1,8 @@
 """One launch of a run: everything that the loop works with, and what it does between steps."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,16 +16,17 @@ from swinvit.data.loader import default_workers
 from swinvit.errors import Diverged
 from swinvit.models.card import Card
 from swinvit.models.encoder import Encoder
-from swinvit.processes import StopSignals
+from swinvit.processes import StopSignals, leave_by
 from swinvit.recipe.loading import settings_of
 from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.train.due import Due
 from swinvit.train.inference import Runner
 from swinvit.train.layout import Layout, shares
 from swinvit.train.meter import Compute, Meter
 from swinvit.train.metrics import Log
 from swinvit.train.objectives import Objective
 from swinvit.train.ranks import Ranks
-from swinvit.train.run_folder import RunFolder, without_credentials
+from swinvit.train.run_folder import RunFolder, changed_facts, without_credentials
 from swinvit.train.saving import Saver, restore_state, restore_weights
 from swinvit.train.setting_up import set_up
 from swinvit.train.votes import Votes
@@ -35,10 +37,11 @@ PROFILED_STEPS = 3
 
 @dataclass(frozen=True)
 class Hooks:
-    """What the layers above add to a run. Both are called on rank 0."""
+    """What the layers above add to a run. All are called on rank 0."""
 
-    transfer_is_due: Callable[[Path], None] | None = None  # given the run folder, and again at each start
+    transfer_is_due: Callable[[Path], None] | None = None  # given the run folder, once a due checkpoint is whole
     draw_figures: Callable[[Encoder, Corpus, Any, int], None] | None = None  # given TensorBoard's writer and the step
+    has_begun: Callable[[Path], None] | None = None  # given the run folder, at each start
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Start(NamedTuple):
 
     checkpoint: Path | None
     step: int
+    identity: dict[str, Any]
     too_large: int | None  # a micro-batch size that has run out of memory
 
 
@@ -64,17 +68,19 @@ def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: dict[str, Any]
     """What the weights have been trained on. `earlier` is the manifest of the checkpoint that they continue."""
     recipe, selection = corpus.recipe, corpus.selection
     past = earlier["card"]["origin"] if earlier else model.card.origin if recipe.model.init else None
-    clean_against, same_data = selection.clean_against, earlier and earlier["identity"] == corpus.identity()
+    clean_against, identity = list(map(asdict, corpus.clean_against)), corpus.identity()
+    same_data = earlier and not changed_facts({name: earlier["identity"].get(name) for name in identity}, identity)
     other_data = past is not None and (not same_data or past["other_data"])
     if past is not None and other_data:
         # Weights that have seen other data are clean only against what that data was clean against too.
-        before = [test["fingerprint"] for test in past.get("clean_against", [])]
-        clean_against = [test for test in clean_against if test["fingerprint"] in before]
+        before = [test.get("contents") for test in past.get("clean_against", [])]
+        clean_against = [test for test in clean_against if test["contents"] in before]
     return {
         "run": str(run.absolute()),
         "seed": recipe.train.seed,
         "data": corpus.dataset.name,
         "data_fingerprint": corpus.dataset.fingerprint,
+        "data_contents": corpus.contents,
         "samples": corpus.order.size,
         "exclusion_list": recipe.data.exclude if selection.exclusion_digest else None,
         "exclusion_digest": selection.exclusion_digest,
@@ -98,7 +104,7 @@ class Session:
 
         checkpoint = start.checkpoint
         earlier = checkpoints.read_manifest(checkpoint) if checkpoint else None
-        self.start = start.step
+        self.start, self.identity = start.step, start.identity
         self.card = Card(
             objective.model.config,
             Preprocessing.of(recipe.data),
@@ -217,20 +223,25 @@ class Session:
             "milestone": self.corpus.schedule.is_multiple(done, self.recipe.run.milestone_every),
             "transfer": self._transfers_at(done),
             "recipe": without_credentials(settings_of(self.recipe)),
-            "identity": self.corpus.identity(),
+            "identity": self.identity,
             "card": card.to_json(),
         }
 
+        checkpoint = checkpoints.folder_for(self.folder.path, done)
+
         def once_whole() -> None:
-            self.folder.record("saved", step=done)
+            files = checkpoints.read_manifest(checkpoint)["files"]
+            self.folder.record(
+                "saved", step=done, weights={kind: files.get(f"{kind}.safetensors") for kind in ("model", "ema")}
+            )
             if not troubled:
-                self.folder.prune(self.recipe.run.keep)
+                self.folder.prune(self.recipe.run.keep, lambda saved: bool(Due(self.folder.path, saved).pending()))
             if manifest["transfer"] and self.hooks.transfer_is_due:
                 self.hooks.transfer_is_due(self.folder.path)
 
         if self.log:
             self.log.board.flush()
-        self.saver.save(checkpoints.folder_for(self.folder.path, done), manifest, once_whole)
+        self.saver.save(checkpoint, manifest, once_whole)
         self.votes.saved()
         self.done = done
 
@@ -239,6 +250,7 @@ class Session:
         self._profile(PROFILED_STEPS)
         self.saver.wait()
         self.engine.close()
+        leave_by(math.inf)  # this run's deadline is not that of the next in this process
         if self.log:
             self.log.board.close()
         self.ranks.gather(None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from swinvit.processes import StopSignals
+from swinvit.processes import StopSignals, leave_by
 from swinvit.recipe.schema import Run
 from swinvit.train.ranks import TIMEOUT, Ranks
 
@@ -23,6 +23,8 @@ class Votes:
         deadlines = [run.deadline and run.deadline.timestamp(), os.environ.get("SWINVIT_DEADLINE")]
         self.deadline = min((float(deadline) for deadline in deadlines if deadline), default=float("inf"))
         self.pending: Any = None
+        if not signals.received:
+            leave_by(self.deadline)
         self.saved()
 
     def saved(self) -> None:
@@ -49,8 +51,8 @@ class Votes:
         """Why to stop now, if at all, and whether to save."""
         self.wait()
         starved, signalled, late, save = map(bool, self.ballot.tolist())
-        if starved:
-            return OUTAGE, save
         if signalled:
             return self.signals.received or "a signal", save
-        return "the deadline" if late else None, save
+        if late:
+            return "the deadline", save
+        return OUTAGE if starved else None, save

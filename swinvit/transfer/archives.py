@@ -13,10 +13,11 @@ from PIL import Image
 
 from swinvit.data.index import merge_parts, write_part
 from swinvit.data.shard_writer import Sample, write_shard
-from swinvit.data.sources import PACKED_INDEX
+from swinvit.data.sources import PACKED_INDEX, is_packed
 from swinvit.disks import cache_home, explain
 from swinvit.errors import UserError, nearest
 from swinvit.files import digest, write_text
+from swinvit.partials import abandoned_partials, remove, scratch_folder
 
 CIFAR_BYTES = 3 * 32 * 32
 MAX_ARCHIVE_MEMBER = 1 << 28
@@ -43,10 +44,13 @@ def write_arrays(folder: Path, images: np.ndarray, labels: Sequence[int], classe
             Image.fromarray(pixels).save(file, "PNG", compress_level=1)
             yield Sample(f"{number:05d}", file.getvalue(), [int(label)])
 
-    if not (folder / PACKED_INDEX).exists():
+    if not is_packed(folder):
+        for partial, _ in abandoned_partials(folder.glob(".*.partial")):
+            remove(partial)
         shard, scan = write_shard(folder / "images-0.tar", samples())
-        write_part(folder / ".part", shard, scan)
-        merge_parts([shard], [folder / ".part"], folder / PACKED_INDEX, classes, None)
+        with scratch_folder(folder) as scratch:
+            write_part(scratch / "part", shard, scan)
+            merge_parts([shard], [scratch / "part"], folder / PACKED_INDEX, classes, None)
     return str(folder)
 
 
@@ -94,8 +98,8 @@ def _cifar_batch(name: str, data: bytes) -> tuple[np.ndarray, list[int]]:
 
 def convert_cifar(path: Path) -> tuple[str, str]:
     """From the official archive, Python or binary, packed or unpacked."""
-    folder = converted_folder(path)
-    if all((folder / split / PACKED_INDEX).exists() for split in ("train", "test")):
+    folder = converted_folder(*(sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]))
+    if all(is_packed(folder / split) for split in ("train", "test")):
         return str(folder / "train"), str(folder / "test")
     try:
         files = cifar_files(path)

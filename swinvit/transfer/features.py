@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swinvit.data.contents import version_of
 from swinvit.data.corpus import Split
 from swinvit.errors import UserError
-from swinvit.files import atomic, digest
+from swinvit.files import digest
 from swinvit.models.encoder import Encoder
+from swinvit.partials import abandoned_partials, atomic, remove
 from swinvit.train.inference import Runner
 
 VERSION = 1
@@ -23,8 +25,11 @@ class Features:
     def of(self, split: Split) -> Tensor:
         """[rows, features]. Only rows that no earlier call has seen go through the model."""
         reader, ranks = split.reader, self.runner.ranks
-        weights, inputs = self.model.card.origin["checksum"], asdict(self.runner.inputs)
-        folder = self.folder / digest(VERSION, weights, inputs, self.runner.precision, reader.dataset.stamp)
+        method = VERSION, self.model.card.digest(), asdict(self.runner.inputs), self.runner.precision
+        folder = self.folder / digest(method, ranks.on_leader(lambda: version_of(reader.dataset)))
+        if ranks.leads:
+            for partial, _ in abandoned_partials(folder.glob(".*.partial")):
+                remove(partial)
         values, known = np.empty((len(split), self.model.feature_dim), np.float32), np.zeros(len(split), bool)
         for path in ranks.on_leader(lambda: sorted(folder.glob("*.npz"))):
             with np.load(path, allow_pickle=False) as stored:

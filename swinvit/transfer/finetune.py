@@ -1,28 +1,61 @@
 """Fine-tuning with the pretraining loop: one run for each learning rate on held-out data, then the final runs."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from swinvit.checkpoints import list_checkpoints
+from swinvit.data.contents import contents_of
 from swinvit.data.corpus import Split
-from swinvit.data.selection import exclusion_text
+from swinvit.data.exclusions import exclusion_text
 from swinvit.errors import Diverged, Stopped
-from swinvit.files import digest, read_json, remove, write_json, write_text
+from swinvit.files import digest, read_json, write_json, write_text
 from swinvit.models.card import Card
 from swinvit.models.weights import load_model
+from swinvit.partials import remove
 from swinvit.processes import StopSignals
-from swinvit.recipe.loading import settings_of, with_overrides, with_settings
+from swinvit.recipe.documents import read_mapping
+from swinvit.recipe.loading import chosen_settings, flatten, settings_of, with_overrides, with_settings
 from swinvit.recipe.schema import Recipe, Train
 from swinvit.train.inference import Runner, accuracy
 from swinvit.train.launch import run_recipe
 from swinvit.train.ranks import join
-from swinvit.train.run_folder import training_settings
+from swinvit.train.run_folder import RECIPE, training_settings
 from swinvit.train.tf32 import transfer_precision
 from swinvit.transfer.names import canonical
+from swinvit.transfer.results import FINETUNE
 from swinvit.transfer.rules import rule_for, window_at
-from swinvit.transfer.tasks import Task
+from swinvit.transfer.tasks import Task, split_version
+
+
+def _adopt_earlier(folder: Path, stem: str, task: Task, card: Card, recipe: Recipe) -> None:
+    """The first release named these folders by other facts. One that they match gets today's name, and continues."""
+    dataset, settings = task.pool.reader.dataset, training_settings(settings_of(recipe))
+    newest = int(dataset.file_stamps["mtime_ns"].max(initial=0))
+    stamp = digest(dataset.fingerprint, newest, [shard.mtime_ns for shard in dataset.shards])
+    for stored in folder.parent.glob(f"{stem}-*/*/{RECIPE}"):
+        known_then = dict(flatten(read_mapping(stored)))
+        then = {key: value for key, value in settings.items() if key in known_then}
+        name = f"{stem}-{digest(then, card.origin['checksum'], stamp, task.train.rows.tobytes())[:8]}"
+        if stored.parents[1].name == name:
+            with suppress(FileNotFoundError):  # another task of the array was quicker
+                stored.parents[1].rename(folder)
+            return
+
+
+def _folder_for(parent: Path, stem: str, task: Task, card: Card, recipe: Recipe) -> Path:
+    """Named by all that the trained weights depend on, and by no path, so that data and weights can move."""
+    settings, dataset = training_settings(chosen_settings(recipe)), task.pool.reader.dataset
+    del settings["model.init"]
+    data = dataset.fingerprint, contents_of(dataset), task.classes
+    key = digest(settings, card.digest(), data, task.train.rows.tobytes(), task.pool.rows.tobytes())
+    folder = parent / f"{stem}-{key[:8]}"
+    if not folder.exists():
+        _adopt_earlier(folder, stem, task, card, recipe)
+    return folder
 
 
 class Predictions(NamedTuple):
@@ -60,24 +93,32 @@ class Finetuning:
         recipe = with_overrides(with_settings(Recipe(train=Train(steps=1)), settings), overrides)
         if recipe.model.window is None:
             recipe = with_settings(recipe, {"model.window": window_at(card, recipe.data.image_size)})
-        name = digest(
-            training_settings(settings_of(recipe)),
-            card.origin["checksum"],
-            task.pool.reader.dataset.stamp,
-            task.train.rows.tobytes(),
-        )
         rates = rates or ([recipe.optim.lr] if recipe.optim.lr else grid)
-        return cls(task, card, recipe, rates, out / "finetune" / f"{canonical(task.name)}-{rule}-{name[:8]}", signals)
+        stem = f"{canonical(task.name)}-{rule}"
+        folder = join().on_leader(lambda: _folder_for(out / FINETUNE, stem, task, card, recipe))
+        return cls(task, card, recipe, rates, folder, signals)
 
     def batch_size(self, train: Split) -> int:
         """A batch holds no image twice."""
         return min(self.recipe.train.batch_size, len(train))
 
+    def _stored(self, path: Path, run: Path, test: Split, tested: str) -> Predictions | None:
+        """Earlier predictions, if they are for those images. The folder's name vouches for held-out training images."""
+        if not path.exists():
+            return None
+        stored = read_json(path, 1)
+        is_held_out = test is self.task.val and test.reader.dataset is self.task.pool.reader.dataset
+        if is_held_out or stored.get("tested") == tested:
+            return Predictions(np.array(stored["top"]), stored.get("precision", "fp32"))
+        if not list_checkpoints(run):
+            remove(run)  # a sweep keeps no weights, so the run has to be done again
+        return None
+
     def _predict(self, run: Path, train: Split, test: Split, lr: float, seed: int) -> Predictions:
         ranks, dataset, stored = join(), train.reader.dataset, run.with_name(f"{run.name}.json")
-        if ranks.on_leader(stored.exists):
-            found = ranks.on_leader(lambda: read_json(stored, 1))
-            return Predictions(np.array(found["top"]), found.get("precision", "fp32"))
+        tested = ranks.on_leader(lambda: split_version(test))
+        if found := ranks.on_leader(lambda: self._stored(stored, run, test, tested)):
+            return found
         classes, left_out = self.folder / "classes.txt", run.with_name(f"{run.name}.left-out.txt")
 
         def write_lists() -> None:
@@ -103,7 +144,8 @@ class Finetuning:
         inputs = replace(model.card.preprocessing, interpolation=self.card.preprocessing.interpolation)
         precision = transfer_precision(ranks.device)
         top = Runner(inputs, ranks, precision=precision).top_classes(model, test)
-        ranks.on_leader(lambda: write_json(stored, {"version": 1, "top": top.tolist(), "precision": precision}))
+        record = {"version": 1, "top": top.tolist(), "precision": precision, "tested": tested}
+        ranks.on_leader(lambda: write_json(stored, record))
         return Predictions(top, precision)
 
     def validate(self, lr: float) -> float:

@@ -1,6 +1,7 @@
-"""Classifiers on frozen features. Each returns scores [test images, classes]."""
+"""Classifiers on frozen features. Each is fitted, and returns a function from features to scores."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ RIDGE_L2, RIDGE_CONSTANT = 1024.0, 100.0
 NEIGHBOURS, TEMPERATURE = 20, 0.07
 LINEAR_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0)
 LINEAR_EPOCHS, LINEAR_MIN_STEPS, LINEAR_BATCH = 10, 300, 1024
+SCORES_AT_ONCE, SIMILARITIES_AT_ONCE = 1 << 22, 1 << 26
+Classifier = Callable[[Tensor], Tensor]
 
 
 def support(labels: np.ndarray, shots: int, seed: int) -> np.ndarray:
@@ -22,37 +25,60 @@ def support(labels: np.ndarray, shots: int, seed: int) -> np.ndarray:
     return np.flatnonzero(lowest_in_class(labels, draws, np.full(labels.max() + 1, shots)))
 
 
-def ridge(train: Tensor, labels: Tensor, classes: int, test: Tensor) -> Tensor:
+def top_classes(classifier: Classifier, test: Tensor, classes: int) -> Tensor:
+    """[test images, up to 5], a block at a time, since all scores at once grow with the square of the task."""
+    blocks = test.split(max(1, SCORES_AT_ONCE // classes))
+    return torch.cat([classifier(block).topk(min(5, classes)).indices for block in blocks])
+
+
+def ridge(train: Tensor, labels: Tensor, classes: int) -> Classifier:
     """Regression onto -1 and +1 in closed form, as in the ViT paper's few-shot evaluation."""
     mean, std = train.double().mean(0), train.double().std(0, correction=0) + 1e-5
-    x, queries = (F.pad((part - mean) / std, (0, 1), value=RIDGE_CONSTANT) for part in (train, test))
-    targets = 2 * F.one_hot(labels, classes).double() - 1
-    gram = x @ x.T if len(x) < x.shape[1] else x.T @ x  # whichever system is smaller
+
+    def standardised(features: Tensor) -> Tensor:
+        return F.pad((features - mean) / std, (0, 1), value=RIDGE_CONSTANT)
+
+    x = standardised(train)
+    gram = x.T @ x
     gram.diagonal().add_(RIDGE_L2)
-    return queries @ (
-        x.T @ torch.linalg.solve(gram, targets) if len(x) < x.shape[1] else torch.linalg.solve(gram, x.T @ targets)
-    )
+    # The product of x with the targets, which are never built: twice each class's sum, less the sum of all.
+    class_sums = x.new_zeros(classes, x.shape[1]).index_add_(0, labels, x)
+    weights = torch.linalg.solve(gram, (2 * class_sums - x.sum(0)).T)
+    return lambda test: standardised(test) @ weights
 
 
-def nearest_neighbours(train: Tensor, labels: Tensor, classes: int, test: Tensor) -> Tensor:
+def nearest_neighbours(train: Tensor, labels: Tensor, classes: int) -> Classifier:
     """Votes weighted by cosine similarity (Wu et al., 2018)."""
-    train, scores = F.normalize(train), []
-    for queries in F.normalize(test).split(max(1, (1 << 26) // len(train))):
+    train = F.normalize(train)
+
+    def votes(queries: Tensor) -> Tensor:
         similarity, nearest = (queries @ train.T).topk(min(NEIGHBOURS, len(train)))
-        scores.append(
-            similarity.new_zeros(len(queries), classes).scatter_add_(
-                1, labels[nearest], (similarity / TEMPERATURE).exp()
-            )
-        )
-    return torch.cat(scores)
+        weights = (similarity / TEMPERATURE).exp()
+        return similarity.new_zeros(len(queries), classes).scatter_add_(1, labels[nearest], weights)
+
+    return lambda test: torch.cat(list(map(votes, F.normalize(test).split(max(1, SIMILARITIES_AT_ONCE // len(train))))))
+
+
+def _merit(head: Tensor, val: Tensor, labels: Tensor) -> tuple[int, float]:
+    """Accuracy decides, and on a small split, where it often ties, the loss."""
+    right, loss, rows = 0, 0.0, max(1, SCORES_AT_ONCE // len(head))
+    for features, wanted in zip(val.split(rows), labels.split(rows)):
+        scores = features @ head.T
+        right += int((scores.argmax(1) == wanted).sum())
+        loss += float(F.cross_entropy(scores, wanted, reduction="sum"))
+    return right, -loss
 
 
 def linear(
-    train: Tensor, labels: Tensor, classes: int, val: Tensor, val_labels: Tensor, test: Tensor, seed: int
-) -> tuple[Tensor, float]:
+    train: Tensor, labels: Tensor, classes: int, val: Tensor, val_labels: Tensor, seed: int
+) -> tuple[Classifier, float]:
     """Softmax regression by SGD at every rate at once, as one wide layer. `val` alone chooses the rate."""
     mean, std = train.mean(0), train.std(0, correction=0) + 1e-5
-    x, val, test = (F.pad((part - mean) / std, (0, 1), value=1.0) for part in (train, val, test))
+
+    def standardised(features: Tensor) -> Tensor:
+        return F.pad((features - mean) / std, (0, 1), value=1.0)
+
+    x, val = standardised(train), standardised(val)
     rates = x.new_tensor(LINEAR_RATES).repeat_interleave(classes)[:, None]
     weights, momentum = x.new_zeros(2, len(rates), x.shape[1])
     batch_size, generator = min(LINEAR_BATCH, len(x)), torch.Generator().manual_seed(seed)
@@ -69,10 +95,6 @@ def linear(
         momentum.addmm_(errors.flatten(0, 1), inputs, beta=0.9, alpha=1 / batch_size)
         weights.addcmul_(momentum, rates, value=-(1 + math.cos(math.pi * step / steps)) / 2)
     heads = weights.view(len(LINEAR_RATES), classes, -1)
-    # Accuracy decides, and on a small split, where it often ties, the loss.
-    merits = [
-        ((s.argmax(1) == val_labels).sum().item(), -F.cross_entropy(s, val_labels).item())
-        for s in (val @ h.T for h in heads)
-    ]
+    merits = [_merit(head, val, val_labels) for head in heads]
     best = merits.index(max(merits))
-    return test @ heads[best].T, LINEAR_RATES[best]
+    return lambda test: standardised(test) @ heads[best].T, LINEAR_RATES[best]

@@ -1,4 +1,4 @@
-"""Running protocols on tasks, and writing results.json."""
+"""Running protocols on tasks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -12,7 +12,6 @@ from torch import Tensor
 from swinvit.console import warn
 from swinvit.data.corpus import Split
 from swinvit.errors import UserError
-from swinvit.files import read_json, write_json
 from swinvit.models.encoder import Encoder
 from swinvit.models.weights import load_model
 from swinvit.processes import ArrayTask, StopSignals
@@ -26,18 +25,12 @@ from swinvit.transfer.features import Features
 from swinvit.transfer.finetune import Finetuning
 from swinvit.transfer.names import MEAN_PER_CLASS, canonical
 from swinvit.transfer.options import FROZEN, Options
+from swinvit.transfer.results import FEATURES, Entry, ResultsFile, data_of
 from swinvit.transfer.scoring import clean_rows, score
 from swinvit.transfer.spread import spread
 from swinvit.transfer.tasks import Task, as_vtab, open_task, parse_all
 
-VERSION = 1
-RESULTS = "results.json"
-Entry = dict[str, Any]
 Outcome = tuple[str, list[np.ndarray], dict[str, Any]]  # the setting, each seed's top classes, and details
-
-
-def _top(scores: Tensor) -> np.ndarray:
-    return scores.topk(min(5, scores.shape[1])).indices.cpu().numpy()
 
 
 def _frozen(protocol: str, task: Task, features: Features, options: Options) -> Iterator[Outcome]:
@@ -45,13 +38,16 @@ def _frozen(protocol: str, task: Task, features: Features, options: Options) -> 
         values = features.of(split)
         return values, torch.from_numpy(split.labels[:, 0]).to(values.device)
 
+    def top(classifier: probes.Classifier) -> np.ndarray:
+        return probes.top_classes(classifier, test, classes).cpu().numpy()
+
     test, classes, seeds = features.of(task.test), len(task.classes), range(options.seeds or 3)
     if protocol == "knn":
-        yield f"k={probes.NEIGHBOURS}", [_top(probes.nearest_neighbours(*pair(task.pool), classes, test))], {}
+        yield f"k={probes.NEIGHBOURS}", [top(probes.nearest_neighbours(*pair(task.pool), classes))], {}
     elif protocol == "linear":
         train, val = pair(task.train), pair(task.val)
-        scores, rates = zip(*(probes.linear(*train, classes, *val, test, seed) for seed in seeds))
-        yield "", list(map(_top, scores)), {"lr": rates}
+        heads, rates = zip(*(probes.linear(*train, classes, *val, seed) for seed in seeds))
+        yield "", list(map(top, heads)), {"lr": rates}
     else:
         labels = task.pool.labels[:, 0]
         fewest = np.unique(labels, return_counts=True)[1].min()
@@ -64,7 +60,7 @@ def _frozen(protocol: str, task: Task, features: Features, options: Options) -> 
         values, targets = pair(task.pool.take(needed))
         for shots, supports in chosen.items():
             picks = [torch.from_numpy(needed.searchsorted(rows)) for rows in supports]
-            yield f"{shots}-shot", [_top(probes.ridge(values[at], targets[at], classes, test)) for at in picks], {}
+            yield f"{shots}-shot", [top(probes.ridge(values[at], targets[at], classes)) for at in picks], {}
 
 
 def _entry(task: Task, protocol: str, outcome: Outcome, clean: np.ndarray | None) -> Entry:
@@ -72,8 +68,6 @@ def _entry(task: Task, protocol: str, outcome: Outcome, clean: np.ndarray | None
     seeds = [score(top, task.test, task.classes, task.layout.real, clean) for top in tops]
     per_class = canonical(task.name) in MEAN_PER_CLASS and protocol != "vtab" and not task.layout.vtab
     metric = "mean_per_class" if per_class else "top1"
-
-    splits = {name: getattr(task, name) for name in ("pool", "val", "test")}
     return {
         "task": task.name,
         "protocol": protocol,
@@ -82,10 +76,6 @@ def _entry(task: Task, protocol: str, outcome: Outcome, clean: np.ndarray | None
         **spread(seeds, metric),
         "clean": spread([each["clean"] for each in seeds], metric) if clean is not None and clean.any() else None,
         "seeds": seeds,
-        "splits": {
-            name: {"data": s.reader.dataset.name, "fingerprint": s.reader.dataset.fingerprint, "n": len(s)}
-            for name, s in splits.items()
-        },
         **details,
     }
 
@@ -97,22 +87,20 @@ class Transfer:
     out: Path
     options: Options
     signals: StopSignals | None = None
+    request: str | None = None  # of a scheduled evaluation
 
     def __post_init__(self) -> None:
         self.ranks = join()
+        self.file = self.ranks.leader_first(lambda: ResultsFile(self.out, self.request))
         self.tasks = self.ranks.leader_first(lambda: [open_task(*parsed) for parsed in parse_all(self.specs)])
         self.model: Encoder = load_model(self.weights, self.options.ema)
-        self.origin = self.model.card.origin
-        self.clean = {task.name: clean_rows(task.test, self.origin, self.options.leaks) for task in self.tasks}
-        self._stored()
+        self.file.read(self.model.card)  # refuses another's folder now, and not after the work
+        self.clean = self.ranks.on_leader(self._find_clean_rows)
+        self.data = self.ranks.on_leader(lambda: {task.name: data_of(task) for task in self.tasks})
+        self.ranks.on_leader(self.file.output.reserve)
 
-    def _stored(self) -> list[Entry]:
-        stored = read_json(self.out / RESULTS, VERSION) if (self.out / RESULTS).exists() else None
-        if stored and stored["origin"]["checksum"] != self.origin["checksum"]:
-            raise UserError(
-                f"{self.out} holds the results of other weights, {stored['origin']['weights']}. Choose another --out."
-            )
-        return stored["results"] if stored else []
+    def _find_clean_rows(self) -> dict[str, np.ndarray | None]:
+        return {task.name: clean_rows(task.test, self.model.card.origin, self.options.leaks) for task in self.tasks}
 
     def _finetunings(self, protocol: str) -> list[Finetuning]:
         options = self.options
@@ -134,7 +122,7 @@ class Transfer:
 
     def _frozen_entries(self, protocol: str) -> Iterator[Entry]:
         runner = Runner(self.model.card.preprocessing, self.ranks, precision=transfer_precision(self.ranks.device))
-        features = Features(self.model.to(self.ranks.device), runner, self.options.features or self.out / "features")
+        features = Features(self.model.to(self.ranks.device), runner, self.options.features or self.out / FEATURES)
         details = {"preprocessing": asdict(runner.inputs), "precision": runner.precision}
         for task in self.tasks:
             with products_in(runner.precision):
@@ -158,10 +146,11 @@ class Transfer:
             yield _entry(job.task, protocol, outcome, self.clean[job.task.name])
 
     def run(self, protocols: Sequence[str]) -> dict[str, Any]:
-        """What results.json will hold: these results, and any others of the same weights that it had."""
+        """What results.json will hold: these results, and any others of the same weights that still apply."""
+        self.ranks.on_leader(self.file.output.clear_litter)
         entries = [entry for protocol in protocols for entry in self._entries(protocol)]
-        merged = {(entry["task"], entry["protocol"], entry["setting"]): entry for entry in self._stored() + entries}
-        return {"version": VERSION, "origin": self.origin, "results": list(merged.values())}
+        entries = [entry | self.data[entry["task"]] for entry in entries]
+        return self.ranks.on_leader(lambda: self.file.merged(self.model.card, entries, self.tasks))
 
     def write(self, results: dict[str, Any]) -> None:
-        self.ranks.on_leader(lambda: write_json(self.out / RESULTS, results))
+        self.ranks.on_leader(lambda: self.file.write(results))

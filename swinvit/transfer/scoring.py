@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from swinvit.console import warn
 from swinvit.data.classes import are_synsets, read_classes
+from swinvit.data.contents import contents_of
 from swinvit.data.corpus import Split
+from swinvit.data.dataset import Dataset
+from swinvit.data.exclusions import SUMMARY_VERSION
 from swinvit.data.reader import Reader
-from swinvit.data.sources import open_dataset
+from swinvit.data.sources import is_packed, open_dataset
 from swinvit.errors import UserError
 from swinvit.files import read_json
 from swinvit.models.card import Card
@@ -19,23 +23,38 @@ from swinvit.train.ranks import join
 from swinvit.transfer.tasks import parse, real_labels
 
 
-def clean_rows(test: Split, origin: dict[str, Any], leaks: Path | None) -> np.ndarray | None:
-    """Marks the test images that have no copy in the pretraining data. None where nobody has looked."""
-    fingerprint = test.reader.dataset.fingerprint
-    if any(guarded["fingerprint"] == fingerprint and guarded["whole"] for guarded in origin.get("clean_against", [])):
-        return np.ones(len(test), bool)
-    if leaks is None:
-        return None
+def _left_out_the_same(origin: dict[str, Any], summary: dict[str, Any]) -> bool:
+    """Whether the weights were trained without just those samples that this scan has found."""
+    left_out = origin.get("exclusion_digest")
+    return left_out is not None and left_out == summary.get("exclusion_digest") and not origin["other_data"]
+
+
+def _leaked_rows(dataset: Dataset, origin: dict[str, Any], leaks: Path) -> list[int]:
     path = leaks / "summary.json" if leaks.is_dir() else leaks.with_name("summary.json")
-    summary = read_json(path, 1)
-    if origin.get("data_fingerprint") not in (None, summary["data_fingerprint"]) and not origin["other_data"]:
-        raise UserError(
-            f"{path} is about {summary['data']}, but the weights were trained on {origin['data']}. Run dedup on that."
-        )
+    summary = read_json(path, SUMMARY_VERSION)
+    for fact in ("data_fingerprint", "data_contents"):
+        if len({origin.get(fact), summary.get(fact)} - {None}) > 1 and not origin["other_data"]:
+            raise UserError(
+                f"{path} is about other images, in {summary['data']}, than the weights were trained on, in "
+                f"{origin['data']}. Run dedup on those."
+            )
+    if summary["version"] < SUMMARY_VERSION:
+        warn(f"{path} is from an earlier version, which missed copies of plain images. Run `swinvit dedup` again.")
     for found in summary["test_sets"]:
-        if found["fingerprint"] == fingerprint and found["whole"]:
-            return ~np.isin(test.rows, found["leaked_rows"])
-    raise UserError(f"{path} does not cover {test.reader.dataset.name}. Run `swinvit dedup` with it under --against.")
+        is_same = found["fingerprint"] == dataset.fingerprint and found["whole"]
+        if is_same and ("contents" not in found or found["contents"] == contents_of(dataset)):
+            return [] if _left_out_the_same(origin, summary) else found["leaked_rows"]
+    raise UserError(f"{path} does not cover {dataset.name} as it is now. Run `swinvit dedup` with it under --against.")
+
+
+def clean_rows(test: Split, origin: dict[str, Any], leaks: Path | None) -> np.ndarray | None:
+    """Marks the test images that have no copy in the pretraining data. None where nobody has looked at these images."""
+    dataset = test.reader.dataset
+    for guarded in origin.get("clean_against", []):
+        is_same = guarded["fingerprint"] == dataset.fingerprint and guarded["whole"]
+        if is_same and guarded.get("contents") == contents_of(dataset):
+            return np.ones(len(test), bool)
+    return None if leaks is None else ~np.isin(test.rows, _leaked_rows(dataset, origin, leaks))
 
 
 def _figures(top: np.ndarray, labels: np.ndarray, real: np.ndarray | None) -> dict[str, Any]:
@@ -88,12 +107,12 @@ def evaluate(
     """Every image once, in fp32, prepared as the weights say."""
     ranks = join()
     layout = ranks.on_leader(lambda: parse(data)[1])
-    address = data if (Path(data) / "index").is_dir() else layout.test or layout.train or data
+    address = data if is_packed(Path(data)) else layout.test or layout.train or data
     reader = Reader(ranks.leader_first(lambda: open_dataset(address, "val", check=ranks.leads)))
     model = load_model(weights, ema).to(ranks.device)
     names = _classes_of(model.card, classes, reader.dataset.classes)
     test = Split.of(reader, names, weights)
-    clean = clean_rows(test, model.card.origin, leaks)
+    clean = ranks.on_leader(lambda: clean_rows(test, model.card.origin, leaks))
     runner = Runner(model.card.preprocessing, ranks)
     top = runner.top_classes(model, test)
     return score(top, test, names, real or layout.real, clean) | {

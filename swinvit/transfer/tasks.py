@@ -3,20 +3,22 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from swinvit.data.addresses import describe
+from swinvit.data.contents import version_of
 from swinvit.data.corpus import HOLDOUT, Split
 from swinvit.data.dataset import IMAGE_EXTENSIONS, Dataset
-from swinvit.data.folders import SPLITS, read_list
+from swinvit.data.folders import SPLIT_NAMES, SPLITS, read_list
 from swinvit.data.randomness import hashes, key
 from swinvit.data.reader import Reader
 from swinvit.data.selection import split_off, usable_rows
-from swinvit.data.sources import PACKED_INDEX, open_dataset
+from swinvit.data.sources import is_packed, open_dataset
 from swinvit.errors import UserError
-from swinvit.files import read_json, read_lines
+from swinvit.files import checksum, digest, read_json, read_lines
 from swinvit.transfer.archives import convert_cifar, converted_folder, download_task, write_list
 from swinvit.transfer.names import canonical, held_out_share
 
@@ -32,6 +34,7 @@ class Layout:
     val: str | None = None  # its images may be among those of `train`
     vtab: bool = False
     real: Path | None = None
+    root: Path | None = None  # where the splits were picked by their names, and other things may lie
 
 
 def _pets(root: Path) -> Layout:
@@ -82,8 +85,8 @@ def find_layout(address: str) -> Layout:
         return _pets(root)
     if (root / "setid.mat").exists():
         return _flowers(root)
-    if (root / PACKED_INDEX).is_dir():
-        return Layout(str(root), str(root / HOLDOUT) if (root / HOLDOUT).is_dir() else None)
+    if is_packed(root):
+        return Layout(str(root), str(root / HOLDOUT) if (root / HOLDOUT).is_dir() else None, root=root)
     entries = {re.sub(r"\.(csv|tsv|txt)$", "", e.name.lower()): str(e) for e in sorted(root.iterdir(), reverse=True)}
     if any(name not in SPLITS and _holds_images(Path(entry)) for name, entry in entries.items()):
         # Class folders, of which one may be called "train", as in CIFAR-100.
@@ -91,14 +94,13 @@ def find_layout(address: str) -> Layout:
     if "_info.json" in entries:
         entries = {name: f"{root}#{name}" for name in read_json(root / "_info.json").get("splits", {})}
     train, test, val = (
-        next(filter(None, map(entries.get, names)), None)
-        for names in (["train"], ["test"], ["val", "valid", "validation"])
+        next(filter(None, map(entries.get, SPLIT_NAMES[role])), None) for role in ("train", "test", "val")
     )
     near = [root, root.parent] if root.name.lower() in SPLITS else [root]
     real = next((folder / "real.json" for folder in near if (folder / "real.json").exists()), None)
     if val and (not test or real or "ILSVRC" in root.name.upper() or root.name.lower().startswith("imagenet")):
         test, val = val, None  # ImageNet's test set has no public labels
-    return Layout(train, test, val, real=real) if test else Layout(train or address, real=real)
+    return Layout(train, test, val, real=real, root=root) if train or test else Layout(address, real=real)
 
 
 def real_labels(path: Path, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
@@ -124,22 +126,46 @@ class Task:
     val: Split  # for choosing hyper-parameters
     test: Split
 
+    @cached_property
+    def version(self) -> str:
+        """Changes with any image or label of any split. The name counts too, since it decides the metric."""
+        real = checksum(self.layout.real) if self.layout.real else None
+        return digest(self.name, self.classes, real, [split_version(each) for each in (self.pool, self.val, self.test)])
 
-def parse(spec: str) -> tuple[str, Layout]:
-    """`NAME=PATH`, `NAME=download`, or a path alone."""
+
+def split_version(split: Split) -> str:
+    return digest(version_of(split.reader.dataset), split.rows.tobytes())
+
+
+def _name_and_address(spec: str) -> tuple[str, str]:
     name, equals, address = spec.partition("=")
-    if not equals or not re.fullmatch(r"[^/:]+", name) or Path(spec).exists():
-        path = Path(describe(spec).rstrip("/"))
-        generic = path.stem.lower() in ("test", "val", "validation") and path.parent.name
-        name, address = f"{path.parent.name}-{path.stem}" if generic else path.name, spec
-    return name, find_layout(str(download_task(canonical(name))) if address == "download" else address)
+    if equals and re.fullmatch(r"[^/:]+", name) and not Path(spec).exists():
+        return name, address
+    path = Path(describe(spec).rstrip("/"))
+    generic = path.stem.lower() in ("test", "val", "validation") and path.parent.name
+    return f"{path.parent.name}-{path.stem}" if generic else path.name, spec
+
+
+def names_and_addresses(specs: Sequence[str]) -> dict[str, str]:
+    """Each spec is `NAME=PATH`, `NAME=download`, or a path alone."""
+    addresses: dict[str, str] = {}
+    for name, address in map(_name_and_address, specs):
+        if name in addresses:
+            raise UserError(f"Two tasks are called {name}. Tell them apart with NAME=PATH.")
+        addresses[name] = address
+    return addresses
+
+
+def layout_of(name: str, address: str) -> Layout:
+    return find_layout(str(download_task(canonical(name))) if address == "download" else address)
 
 
 def parse_all(specs: Sequence[str]) -> list[tuple[str, Layout]]:
-    parsed = [parse(spec) for spec in specs]
-    if repeated := [name for i, (name, _) in enumerate(parsed) if name in dict(parsed[:i])]:
-        raise UserError(f"Two tasks are called {repeated[0]}. Tell them apart with NAME=PATH.")
-    return parsed
+    return [(name, layout_of(name, address)) for name, address in names_and_addresses(specs).items()]
+
+
+def parse(spec: str) -> tuple[str, Layout]:
+    return parse_all([spec])[0]
 
 
 def _rows_among(pool: Dataset, address: str) -> np.ndarray | None:
@@ -182,19 +208,3 @@ def as_vtab(task: Task) -> Task:
     chosen = np.argsort(hashes(key(0, "vtab"), task.pool.rows))[:1000]
     pool, train, val = (task.pool.take(np.sort(part)) for part in (chosen, chosen[:800], chosen[800:]))
     return replace(task, pool=pool, train=train, val=val)
-
-
-def guarded_images(specs: Sequence[str]) -> dict[str, tuple[Dataset, np.ndarray]]:
-    """What pretraining must not see: each task's test images, and those that choose its hyper-parameters."""
-    found = {}
-    for name, layout in parse_all(specs):
-        if layout.train and layout.test:
-            task = open_task(name, layout)
-            found[name] = task.test.reader.dataset, task.test.rows
-            found[f"{name}:val"] = task.val.reader.dataset, task.val.rows
-            continue
-        for label, address in {name: layout.test or layout.train, f"{name}:val": layout.val}.items():
-            if address:
-                dataset = open_dataset(address, "val")
-                found[label] = dataset, np.arange(len(dataset))
-    return found

@@ -1,0 +1,108 @@
+"""pack.json: what a folder was packed from, so that it is never passed off as a pack of anything else."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from swinvit.data.addresses import is_remote
+from swinvit.data.classes import class_list_beside, list_digest
+from swinvit.data.contents import Contents, version_of
+from swinvit.data.corpus import HOLDOUT
+from swinvit.data.dataset import Dataset
+from swinvit.data.indexing import stamps_of
+from swinvit.data.pack_plan import PackOptions
+from swinvit.data.reader import Reader
+from swinvit.data.seekable import needs_copy
+from swinvit.data.sources import PACKED_INDEX, PACKING, Source, existing_index, open_source
+from swinvit.errors import UserError
+from swinvit.files import digest, locked, read_json, write_json
+from swinvit.outputs import Format, Output
+
+VERSION = 1
+RECEIPT = "pack.json"
+LISTS = ("classes.txt", "_info.json")
+RESERVED = ("*.tar", PACKED_INDEX, PACKING)  # any other tar would be taken for a shard by those who glob
+
+
+def _recognise(folder: Path) -> list[str]:
+    """Also the held-out split, whose receipt is the folder above's."""
+    receipt = folder / RECEIPT if (folder / RECEIPT).exists() or folder.name != HOLDOUT else folder.parent / RECEIPT
+    return [RECEIPT, *LISTS, *RESERVED, HOLDOUT] if read_json(receipt, VERSION)["request"]["source"] else []
+
+
+def pack_output(folder: Path, with_holdout: bool = False) -> Output:
+    reserved = (*RESERVED, HOLDOUT) if with_holdout else RESERVED
+    return Output(folder, Format("pack", (RECEIPT, *LISTS), reserved, _recognise))
+
+
+def source_stamp(source: Source, opened: Dataset | None, patience_minutes: float) -> str:
+    """Changes when the source may have. Shards need not be `opened` for it, which can take hours."""
+    if opened is not None and not opened.shards:
+        return digest(opened.fingerprint, opened.file_stamps["mtime_ns"].tobytes())
+    if opened is not None:
+        return digest(opened.fingerprint, Contents(Reader(opened)).stamps)
+    assert source.shards
+    return digest(stamps_of(source.shards, patience_minutes), list_digest(class_list_beside(source.shards[0])))
+
+
+def is_read_in_place(source: Source) -> bool:
+    """Whether it opens as it is, with no copying or scanning first."""
+    return not source.shards or (existing_index(source) is not None and not is_remote(source.shards[0]))
+
+
+class Receipt:
+    """Making one claims the folder for this source and these options."""
+
+    def __init__(self, output: Output, source: Source, options: PackOptions) -> None:
+        self.output, self.source, self.path = output, source, output.folder / RECEIPT
+        self.list_paths = [Path(path) for path in (options.classes, options.keep_classes) if path]
+        self.lists = digest([list_digest(path) for path in self.list_paths])
+        request = asdict(options) | {"source": digest(source.shards or str(source.index or source.files))}
+        if not self.path.exists():
+            output.reserve()
+            with locked(output.folder / PACKING / "claim.lock"):
+                if not self.path.exists():  # another task of the array may have just written it
+                    self._write({"version": VERSION, "request": request})
+        self.stored = read_json(self.path, VERSION)
+        if changed := [name for name in request if self.stored["request"].get(name) != request[name]]:
+            raise UserError(
+                f"{output.folder} was packed with another {', '.join(changed)}. Choose a new folder, or delete it."
+            )
+
+    def _write(self, stored: dict[str, Any]) -> None:
+        with self.output.replacing(RECEIPT) as new:
+            write_json(new / RECEIPT, stored)
+
+    def finish(self, stamp: str, dataset: Dataset) -> None:
+        self._write(self.stored | {"stamp": stamp, "source_version": version_of(dataset), "lists": self.lists})
+
+    def _has_the_same_source(self, stamp: str, opened: Dataset | None) -> bool:
+        if self.stored["stamp"] == stamp:
+            return True
+        if opened is None and any(map(needs_copy, self.source.shards or [])):
+            return False  # only decompressing or fetching all of it again could tell
+        return version_of(opened or open_source(self.source)) == self.stored["source_version"]
+
+    def _predates_no_change(self, opened: Dataset | None) -> bool:
+        """For a receipt without stamps, whose own time has to stand for them."""
+        local = [Path(address) for address in self.source.shards or [] if not is_remote(address)]
+        if self.source.shards:
+            contents = digest([path.stat().st_size for path in local])
+        else:
+            contents = (opened or open_source(self.source)).fingerprint
+        beside = class_list_beside(self.source.shards[0]) if self.source.shards else None
+        times = [path.stat().st_mtime_ns for path in (*local, *self.list_paths, *filter(None, [beside]))]
+        times.append(int(opened.file_stamps["mtime_ns"].max(initial=0)) if opened else 0)
+        return self.stored.get("contents") in (None, contents) and max(times) <= self.path.stat().st_mtime_ns
+
+    def require_unchanged(self, stamp: str, opened: Dataset | None) -> None:
+        if "stamp" not in self.stored:
+            what = None if self._predates_no_change(opened) else f"{self.source.name} or a class list"
+        elif self.stored["lists"] != self.lists:
+            what = " or ".join(map(str, self.list_paths))
+        else:
+            what = None if self._has_the_same_source(stamp, opened) else self.source.name
+        if what:
+            raise UserError(
+                f"{what} has changed since it was packed into {self.output.folder}. Pack into a new folder."
+            )

@@ -1,0 +1,79 @@
+"""The state of whatever a stage names: it changes when that does, and not when it is only read."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swinvit import checkpoints
+from swinvit.data.addresses import SHARD_SUFFIXES, expand, is_remote
+from swinvit.data.classes import class_list_beside, list_digest
+from swinvit.data.contents import version_of
+from swinvit.data.folders import LIST_SUFFIXES, from_list
+from swinvit.data.index import is_index
+from swinvit.data.indexing import stamps_of
+from swinvit.data.sources import PACKED_INDEX, is_packed, open_dataset
+from swinvit.errors import UserError
+from swinvit.files import checksum, digest
+from swinvit.train.due import RESULTS
+from swinvit.train.run_folder import RECIPE
+
+MAX_HASHED_BYTES = 1 << 26
+
+
+def _of_file(path: Path) -> list[Any]:
+    status = path.stat()
+    state: list[Any] = [checksum(path) if status.st_size < MAX_HASHED_BYTES else (status.st_size, status.st_mtime_ns)]
+    if path.suffix.lower() in LIST_SUFFIXES:
+        with suppress(UserError):  # it lists something else than images
+            state.append(digest(from_list(path).file_stamps[["size", "mtime_ns"]].tolist()))
+    if path.name.lower().endswith(SHARD_SUFFIXES):
+        state.append(list_digest(class_list_beside(str(path))))
+    return state
+
+
+def _of_folder(path: Path) -> list[Any]:
+    state = ""
+    for folder, inner, files in os.walk(path, followlinks=True):
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        found = [(name, os.stat(os.path.join(folder, name))) for name in sorted(files) if not name.startswith(".")]
+        stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in found]
+        state = digest(state, os.path.relpath(folder, path), stamps)
+    # A task's lists may name images that lie elsewhere.
+    lists = [entry for entry in sorted(path.iterdir()) if entry.suffix.lower() in LIST_SUFFIXES and entry.is_file()]
+    return [state, *map(_of_file, lists)]
+
+
+def _of_indexed(path: Path) -> list[str]:
+    """The same for a pack that has been made again from the same images."""
+    inner = [entry for entry in sorted(path.iterdir()) if entry.name != PACKED_INDEX and is_packed(entry)]
+    return [version_of(open_dataset(str(folder))) for folder in (path, *inner)]
+
+
+def _of_path(path: Path, with_results: bool, weights_only: bool) -> Any:
+    if saved := checkpoints.list_checkpoints(path):
+        results = [path / RECIPE, *sorted(path.glob(f"transfer/**/{RESULTS}"))] if with_results else []
+        return [checksum(file) for file in (saved[-1] / checkpoints.MANIFEST, *results) if file.exists()]
+    if weights_only and not (path / "model.safetensors").exists():
+        return None
+    if path.is_file():
+        return _of_file(path)
+    return _of_indexed(path) if is_packed(path) or is_index(path) else _of_folder(path)
+
+
+def state_of(address: str, with_results: bool = False, weights_only: bool = False) -> Any:
+    """None for a word that is no address. What cannot be opened has its error for a state."""
+    if address.startswith("hf:") and not is_remote(address):
+        from swinvit.models.weights import cached_revision
+
+        return cached_revision(address.removeprefix("hf:"))
+    folder = address.rpartition("#")[0]
+    try:
+        addresses = expand(folder if folder and Path(folder, "_info.json").exists() else address)
+    except (UserError, OSError, ValueError):
+        return None
+    try:
+        local = [_of_path(Path(each), with_results, weights_only) for each in addresses if not is_remote(each)]
+        return [local, stamps_of([each for each in addresses if is_remote(each) and not weights_only])]
+    except (UserError, OSError) as error:
+        return str(error)

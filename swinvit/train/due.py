@@ -1,0 +1,75 @@
+"""Which transfer evaluations a run's checkpoints are due for, and which of them are done. Imports no torch."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swinvit import checkpoints
+from swinvit.errors import UserError
+from swinvit.files import digest, read_json
+from swinvit.recipe.loading import load_recipe, validate
+from swinvit.recipe.schema import Recipe, Transfer
+from swinvit.train.run_folder import RECIPE, RunFolder, without_credentials
+
+RESULTS = "results.json"
+Versions = dict[str, dict[str, Any]]  # for each task, what an entry would say of the data that it has now
+
+
+def transfer_folder(run: Path, step: int, protocol: str) -> Path:
+    return run / "transfer" / f"step-{step:09d}" / protocol
+
+
+def is_results_file(path: Path) -> bool:
+    with suppress(UserError):
+        stored = read_json(path)
+        return isinstance(stored, dict) and {"version", "origin", "results"} <= stored.keys()
+    return False
+
+
+def is_on_the_same_data(entry: dict[str, Any], other: dict[str, Any]) -> bool:
+    """For two results of one task. An entry that has no version is compared by its fingerprints."""
+    if "task_version" in entry and "task_version" in other:
+        return bool(entry["task_version"] == other["task_version"])
+    first, second = ({name: split["fingerprint"] for name, split in each["splits"].items()} for each in (entry, other))
+    return first == second
+
+
+def request_of(transfer: Transfer) -> str:
+    """What an evaluation is asked for, besides its protocol."""
+    return digest(transfer.tasks, transfer.options)
+
+
+def _as_saved(manifest: dict[str, Any]) -> Recipe:
+    # Redacted again, so that no command written into a checkpoint can ever run.
+    return validate(without_credentials(manifest["recipe"]), "The checkpoint's recipe")
+
+
+class Due:
+    """The run's latest recipe says what is wanted, so tasks can be changed or added even after the run has ended."""
+
+    def __init__(self, run: Path, checkpoint: Path) -> None:
+        self.run, self.step, self.manifest = run, checkpoints.step_of(checkpoint), checkpoints.read_manifest(checkpoint)
+        self.transfer, self.protocols = _as_saved(self.manifest).transfer, self.manifest["transfer"]
+        latest = load_recipe(run / RECIPE).transfer if (run / RECIPE).exists() else None
+        if latest and latest.tasks:
+            self.transfer = Transfer.model_validate(without_credentials(latest.model_dump()))
+            if any(start["total"] == self.step for start in RunFolder(run).events("started")[-1:]):
+                self.protocols = list(dict.fromkeys([*latest.protocols, *latest.final]))
+            elif self.protocols:
+                self.protocols = list(latest.protocols)
+
+    def results(self, protocol: str) -> Path:
+        return transfer_folder(self.run, self.step, protocol) / RESULTS
+
+    def _is_done(self, protocol: str, versions: Versions) -> bool:
+        if not self.results(protocol).exists():
+            return False
+        stored = read_json(self.results(protocol))
+        request = stored.get("request") or request_of(_as_saved(self.manifest).transfer)
+        has_same_weights = stored["origin"]["checksum"] in self.manifest["files"].values()
+        has_same_data = all(is_on_the_same_data(each, versions.get(each["task"], each)) for each in stored["results"])
+        return request == request_of(self.transfer) and has_same_weights and has_same_data
+
+    def pending(self, versions: Versions | None = None) -> list[str]:
+        """The protocols that have no results yet for what is wanted. `versions` are those of the tasks' data."""
+        return [protocol for protocol in self.protocols if not self._is_done(protocol, versions or {})]

@@ -1,0 +1,85 @@
+"""results.json: the scores of one set of weights, to which each evaluation adds its own."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from swinvit.console import say
+from swinvit.errors import UserError
+from swinvit.files import read_json, write_json
+from swinvit.models.card import Card
+from swinvit.outputs import HEX_NAME, Format, Output
+from swinvit.train.due import RESULTS, is_on_the_same_data, is_results_file
+from swinvit.transfer.tasks import Task
+
+VERSION = 1
+FEATURES, FINETUNE = "features", "finetune"
+Entry = dict[str, Any]
+
+
+def _recognise(folder: Path) -> list[str]:
+    """The folders of work are named by digests, which nobody else's are."""
+    return [*TRANSFER.reserved, *([RESULTS] if is_results_file(folder / RESULTS) else [])]
+
+
+_WORK = (f"{FEATURES}/{HEX_NAME}", f"{FINETUNE}/*-*-{'[0-9a-f]' * 8}")
+TRANSFER = Format("transfer result", (RESULTS,), _WORK, _recognise)
+
+
+def _splits_of(task: Task) -> dict[str, dict[str, Any]]:
+    splits = {"pool": task.pool, "val": task.val, "test": task.test}
+    return {
+        name: {"data": split.reader.dataset.name, "fingerprint": split.reader.dataset.fingerprint, "n": len(split)}
+        for name, split in splits.items()
+    }
+
+
+def data_of(task: Task) -> Entry:
+    """What an entry says of the data that it was made on."""
+    return {"task_version": task.version, "splits": _splits_of(task)}
+
+
+def _slot(entry: Entry) -> tuple[str, str, str]:
+    return entry["task"], entry["protocol"], entry["setting"]
+
+
+class ResultsFile:
+    """With a `request`, the file holds the answer to that alone, as for a scheduled evaluation."""
+
+    def __init__(self, out: Path, request: str | None = None) -> None:
+        self.output, self.path, self.request = Output(out, TRANSFER), out / RESULTS, request
+
+    def read(self, card: Card) -> dict[str, Any]:
+        if not self.path.exists():
+            return {"results": []}
+        stored = read_json(self.path, VERSION)
+        is_same = stored["origin"]["checksum"] == card.origin["checksum"] and stored.get("card") in (
+            None,
+            card.digest(),
+        )
+        if not (is_same or self.request):
+            raise UserError(
+                f"{self.path.parent} holds the results of other weights, {stored['origin']['weights']}. "
+                "Choose another --out."
+            )
+        return stored
+
+    def merged(self, card: Card, entries: Sequence[Entry], tasks: Sequence[Task]) -> dict[str, Any]:
+        """These results, and those of the file that still hold. The rest move to `outdated`."""
+        stored, kept, outdated = self.read(card), [], []
+        now = {task.name: data_of(task) for task in tasks}
+        for entry in stored["results"]:
+            if self.request or not is_on_the_same_data(entry, now.get(entry["task"], entry)):
+                outdated.append(entry | {"origin": stored["origin"]})
+            else:
+                kept.append(entry)
+        if outdated:
+            say(f"{len(outdated)} earlier results in {self.path} no longer apply, and are kept there under `outdated`.")
+        results = {_slot(entry): entry for entry in (*kept, *entries)}
+        merged = {"version": VERSION, "origin": card.origin, "card": card.digest(), "results": list(results.values())}
+        optional = {"request": self.request, "outdated": [*stored.get("outdated", []), *outdated]}
+        return merged | {name: value for name, value in optional.items() if value}
+
+    def write(self, results: dict[str, Any]) -> None:
+        with self.output.replacing() as new:
+            write_json(new / RESULTS, results)
