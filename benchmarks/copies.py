@@ -13,6 +13,7 @@ import random
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -25,10 +26,11 @@ from edits import EDITS, SINGLE, drawn, encoded
 from PIL import Image
 
 from swinvit.data.reader import Reader
+from swinvit.data.shard_writer import Sample, write_shard
 from swinvit.data.sources import open_dataset
-from swinvit.dedup.fingerprint import fingerprint
-from swinvit.dedup.scan import find_copies
-from swinvit.dedup.search import Searcher
+from swinvit.dedup.scan import copies_between
+from swinvit.dedup.stored import Fingerprints
+from swinvit.files import digest
 
 DATA, OUT = Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute()
 PEER_DISTRACTORS = 3000  # peers are searched among few, which only helps them
@@ -39,17 +41,19 @@ def load(name):
     return Reader(dataset).read(np.arange(len(dataset))), list(dataset.keys)
 
 
-def prints(images):
-    return np.stack([fingerprint(data).picture for data in images])
+def stored(images):
+    """As the fingerprints of a shard that holds them."""
+    path = OUT / "shards" / f"{digest(*images)}-0.tar"
+    if not path.exists():
+        write_shard(path, (Sample(str(number), image, []) for number, image in enumerate(images)))
+    return Fingerprints.of(open_dataset(str(path)), np.arange(len(images)), OUT / "fingerprints")
 
 
-def search(corpus, searcher):
-    return np.concatenate(
-        [
-            np.array(find_copies(searcher, corpus[at : at + 4096]).tolist()).reshape(-1, 3) + [at, 0, 0]
-            for at in range(0, len(corpus), 4096)
-        ]
-    )
+def search(corpus, tests):
+    """Rows of (corpus image, test image, score), by the search that `swinvit dedup` runs for edited copies."""
+    with tempfile.TemporaryDirectory() as work:
+        (matches,) = copies_between(stored(corpus), [stored(tests)], Path(work))
+    return np.array(matches.tolist()).reshape(-1, 3)
 
 
 def pil(data, side=None):
@@ -87,12 +91,11 @@ def cosines(first, second):
 def recall():
     photos, chance = load("photos")[0], random.Random(2)
     edited = [encoded(edit(pil(data), chance)) for edit in EDITS.values() for data in photos]
-    others = prints(load("cifar10/train")[0] + load("tiny-imagenet/train")[0])
+    others = load("cifar10/train")[0] + load("tiny-imagenet/train")[0]
     truth, found = np.arange(len(edited)) % len(photos), {}
-    original, changed = prints(photos), prints(edited)
-    pairs = search(changed, Searcher(np.concatenate([original, others])))[:, :2].astype(int)
+    pairs = search(edited, photos + others)[:, :2].astype(int)
     found["copy in corpus"] = np.isin(np.arange(len(edited)), pairs[pairs[:, 1] == truth[pairs[:, 0]], 0])
-    pairs = search(original, Searcher(np.concatenate([changed, others])))[:, :2].astype(int)
+    pairs = search(photos, edited + others)[:, :2].astype(int)
     found["copy in test set"] = np.isin(np.arange(len(edited)), pairs[pairs[:, 1] % len(photos) == pairs[:, 0], 1])
     unrelated = load("imagenet-val/val")[0], load("tiny-imagenet/val")[0][:PEER_DISTRACTORS]
     for name, describe in {"pHash": phash, "PDQ": pdq, "ResNet-18": embedding}.items():
@@ -117,10 +120,9 @@ def real():
     (test, test_keys), (train, train_keys) = load("cifar10/test"), load("cifar10/train")
     flowers, tiles, shapes = load("flowers-102/jpg")[0], load("eurosat")[0], [drawn(seed) for seed in range(2000)]
     tests = test + flowers[::2] + tiles[::2] + shapes[:1000]
-    searcher = Searcher(prints(tests))
     flags = {
         (train_keys[int(a)], test_keys[int(b)]): (train[int(a)], test[int(b)])
-        for a, b, _ in search(prints(train), searcher)
+        for a, b, _ in search(train, tests)
         if b < len(test)
     }
     listed = {
@@ -142,14 +144,13 @@ def real():
         + tiles[1::2]
         + shapes[1000:]
     )
-    pairs = search(prints(corpus), searcher)
+    pairs = search(corpus, tests)
     print(
         f"Tiny ImageNet and others against CIFAR-10's test images and others: {len(pairs)} flags in {len(corpus) * len(tests):.2g} pairs"
     )
     contact_sheet("unrelated", [(corpus[int(a)], tests[int(b)]) for a, b, _ in pairs[np.argsort(pairs[:, 2])]])
-    more = Searcher(prints(train))
     corpus = corpus[12_000:]
-    pairs = search(prints(corpus), more)
+    pairs = search(corpus, train)
     print(
         f"The same, less those used for tuning, against CIFAR-10's training images: {len(pairs)} flags in {len(corpus) * len(train):.2g} pairs"
     )
