@@ -23,6 +23,7 @@ from synthetic import synthetic, trace_epoch
 import swinvit
 from swinvit.data.corpus import open_corpus
 from swinvit.data.dataset import Shard
+from swinvit.data.fields import Fields
 from swinvit.data.index import merge_parts, write_part
 from swinvit.data.loader import load_steps
 from swinvit.data.shard_writer import Sample, write_shard
@@ -44,7 +45,7 @@ def write_index(work, photos, count):
     for number in range(count):
         (link := work / f"{count}-{number}.tar").symlink_to("real.tar")
         shards.append(Shard(str(link), link.name))
-    merge_parts(shards, [work / f"part{number % 256}" for number in range(count)], work / "index", None, None)
+    merge_parts(shards, [work / f"part{number % 256}" for number in range(count)], work / "index", None, Fields())
     return work / "index"
 
 

@@ -70,7 +70,7 @@ class Clock:
 def train_timm(recipe, fast, lr, out, epochs, plan):
     """The same architecture, crop, batch size, decay and schedule, on timm's parts. Its images are held in memory."""
     corpus, device, full = open_corpus(recipe), join().device, recipe.data.image_size
-    shards = [shard.address for shard in corpus.dataset.shards]
+    shards = [shard.address for shard in corpus.mixture.shards]
     samples = [(s["jpg"], int(s["cls"])) for s in webdataset.WebDataset(shards, shardshuffle=False)]
     card = Card(build_model(recipe, corpus.classes).config, Preprocessing.of(recipe.data), corpus.classes)
     stored, is_vit = timm_format.write(card, {})[0]["config.json"], "vit" in recipe.model.name
@@ -123,7 +123,9 @@ def train_timm(recipe, fast, lr, out, epochs, plan):
         if (step + 1) % math.ceil(total / POINTS) == 0 or step + 1 == total:
             runner = Runner(card.preprocessing, join())
             clock.validate(
-                lambda runner=runner: accuracy(runner.top_classes(model.eval(), corpus.val), corpus.val.labels)["top1"]
+                lambda runner=runner: accuracy(
+                    runner.predict(model.eval(), corpus.validation[0]).top, corpus.validation[0].labels
+                )["top1"]
             )
     write_json(out / "config.json", stored)
     save_file(model.state_dict(), out / "model.safetensors")

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from common import seconds
 
+from swinvit.data.fields import Fields
 from swinvit.data.index import merge_parts, write_part
 from swinvit.data.randomness import permutation
 from swinvit.data.reader import Reader
@@ -74,7 +75,7 @@ def captions():
     samples = (Sample(dataset.keys[row], images[row], [], texts[dataset.samples["label"][row]]) for row in rows)
     shard, scan = write_shard(OUT / "captioned" / "s-0.tar", samples)
     write_part(OUT / "part", shard, scan)
-    merge_parts([shard], [OUT / "part"], OUT / "captioned" / "index", None, None)
+    merge_parts([shard], [OUT / "part"], OUT / "captioned" / "index", None, Fields())
     tokenizer = Tokenizer(models.WordLevel(unk_token="?"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.train_from_iterator(texts, trainers.WordLevelTrainer(special_tokens=["?"]))

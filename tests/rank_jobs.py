@@ -23,7 +23,7 @@ def rows(notes):
     inputs = Objective.inputs
 
     def recording(self, corpus, batch):
-        notes.append([batch.step, [corpus.dataset.keys[row] for row in batch.rows.tolist()]])
+        notes.append([batch.step, [corpus.mixture.datasets[0].keys[row] for row in batch.rows.tolist()]])
         return inputs(self, corpus, batch)
 
     return mock.patch.object(Objective, "inputs", recording)

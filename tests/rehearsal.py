@@ -51,7 +51,7 @@ def noting_assessment(run, done):
 
 def extract_features_and_close(run):
     model, runner = run.engine.replica().model, Runner(Preprocessing.of(run.recipe.data), RANKS, 0, precision="tf32")
-    features = runner.apply(model.features, run.corpus.reader, np.arange(3))
+    features = runner.apply(model.features, run.corpus.first_samples()[0], np.arange(3))
     outcome["has features"] = features.shape == (3, model.feature_dim)
     close(run)
 

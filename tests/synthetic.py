@@ -7,6 +7,7 @@ import numpy as np
 from swinvit.data.dataset import SAMPLE, Dataset, Shard, Strings
 from swinvit.data.dealing import Hand
 from swinvit.data.lanes import read_rounds
+from swinvit.data.mixture import Component, Mixture
 from swinvit.data.order import Order, split_evenly
 from swinvit.data.reader import Reader
 
@@ -41,7 +42,7 @@ def trace_epoch(dataset, ranks, workers=1, batch_size=4096):
         rows, held = [], np.zeros(order.steps_per_epoch)
         for worker in range(workers):
             one_step_each = (range(step, step + 1) for step in range(order.steps_per_epoch))
-            rounds = read_rounds(reader, Hand(order, share, worker, workers), one_step_each)
+            rounds = read_rounds(Mixture([Component(reader)]), Hand(order, share, worker, workers), one_step_each)
             for step, samples in enumerate(rounds):
                 rows += [sample.row for sample in samples]
                 if step % 97 == 0:

@@ -21,6 +21,7 @@ from swinvit.data import randaugment as ops
 from swinvit.data.augment import augment, draw_erasing, draw_mixing, erase, mix
 from swinvit.data.crops import CROP_DRAWS, random_box, training_crop
 from swinvit.data.decode import BadImage, decode, decode_box
+from swinvit.data.deep import FULL_RANGE, scaling_for
 from swinvit.data.randomness import uniform
 from swinvit.recipe.schema import Augment
 
@@ -58,7 +59,7 @@ def test_every_png_decodes_as_pypng_does(real):
             colours, alpha = (values[..., :-1], values[..., -1:]) if info["alpha"] else (values, full * ~keyed)
             rgba = np.dstack([np.broadcast_to(colours, (height, width, 3)), alpha]) * 255 / full
         expected = rgba[..., :3] * rgba[..., 3:] / 255 + 255 - rgba[..., 3:]
-        assert difference(decode(path.read_bytes()), expected).max() <= 2, path.name
+        assert difference(decode(path.read_bytes(), scaling=scaling_for(FULL_RANGE)), expected).max() <= 2, path.name
 
 
 def test_exif_rotation_is_applied(real):

@@ -104,7 +104,7 @@ def leaky(tmp_path):
 def opened(root):
     overrides = [f"data.train={root}/corpus", f"data.exclude={root}/out/exclude.txt", "train.batch_size=2"]
     corpus = open_corpus(swinvit.load_recipe("tiny_vit", overrides))
-    return corpus.selection.excluded, [test.name for test in corpus.clean_against]
+    return len(corpus.excluded), [test.name for test in corpus.clean_against]
 
 
 EDITS = {
@@ -301,7 +301,44 @@ def test_few_shot_builds_nothing_that_grows_with_the_square_of_the_classes():
     classes = 4000
     centres = torch.randn(classes, 64, generator=torch.Generator().manual_seed(0))
     with Largest() as largest:
-        top = probes.top_classes(
-            probes.ridge(centres.repeat(2, 1), torch.arange(classes).repeat(2), classes), centres, classes
-        )
-    assert largest.elements <= probes.SCORES_AT_ONCE and (top[:, 0] == torch.arange(classes)).float().mean() > 0.95
+        top = probes.predict(
+            probes.ridge(centres.repeat(2, 1), torch.arange(classes).repeat(2)[:, None], classes), centres, classes
+        ).top
+    assert largest.elements <= probes.SCORES_AT_ONCE and (top[:, 0] == np.arange(classes)).mean() > 0.95
+
+
+def test_no_run_is_clean_against_a_test_set_with_an_image_that_was_not_compared(leaky):
+    next((leaky / "a").rglob("*.jpg")).with_name("junk.jpg").write_text("junk")
+    dedup(leaky / "corpus", leaky / "out", leaky / "b")
+    assert opened(leaky)[1] == ["b"]
+
+
+def test_an_overruled_pair_counts_again_once_its_images_change(real, tmp_path):
+    def plant(photo):
+        shutil.copy(photo, tmp_path / "corpus" / "x.jpg")
+        Image.open(photo).convert("RGB").save(tmp_path / "test" / "y.jpg", quality=95)
+        return dedup(tmp_path / "corpus", tmp_path / "out", tmp_path / "test")["excluded"]
+
+    first, second = sorted(real("photos").glob("*/*"))[:2]
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "test").mkdir()
+    assert plant(first) == 1
+    shutil.copy(tmp_path / "out" / "pairs.csv", tmp_path / "out" / "overruled.csv")
+    assert [plant(first), plant(second), plant(second)] == [0, 1, 1]
+
+
+def test_an_edited_summary_or_swapped_exported_weights_prove_nothing(tmp_path):
+    corpus, test = write_images(tmp_path / "corpus", 2, 9), write_images(tmp_path / "test", 2, 1)
+    dedup(corpus, tmp_path / "out", test)
+    for name, listed in {"clean": tmp_path / "out" / "exclude.txt", "leaky": "none"}.items():
+        train("tiny_vit", small("tiny_vit", corpus, tmp_path / name, "train.steps=2", f"data.exclude={listed}"))
+        call("export", tmp_path / name, tmp_path / f"{name}-export")
+    assert call("evaluate", tmp_path / "clean-export", test, "--json")["clean"]["n"] == 2
+    shutil.copy(tmp_path / "leaky-export" / "model.safetensors", tmp_path / "clean-export")
+    assert "clean" not in call("evaluate", tmp_path / "clean-export", test, "--json")
+
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    summary["test_sets"][0]["leaked_rows"] = []
+    (tmp_path / "out" / "summary.json").write_text(json.dumps(summary))
+    with pytest.raises(UserError, match="has been edited"):
+        call("evaluate", tmp_path / "leaky", test, "--leaks", tmp_path / "out")

@@ -312,7 +312,7 @@ def test_an_edited_class_list_outdates_an_index_unless_the_names_were_given(tmp_
 
 
 def test_a_cifar_folder_is_converted_anew_when_a_file_in_it_is_replaced(tmp_path):
-    from swinvit.transfer.archives import convert_cifar
+    from swinvit.data.layouts.cifar import convert_cifar
 
     (tmp_path / "batches.meta.txt").write_text("a\nb\n")
     for value in (1, 2):
@@ -390,3 +390,19 @@ def test_a_pipeline_redoes_what_a_lists_images_or_retrained_weights_have_outdate
         assert events(tmp_path / "out" / name, "finished") and events(
             tmp_path / "out" / f"{name}.outdated-1", "finished"
         )
+
+
+@pytest.mark.parametrize("damage", ["deleted", "changed"])
+def test_pack_follows_a_moved_source_and_does_not_call_a_damaged_pack_done(tmp_path, damage):
+    call("pack", write_images(tmp_path / "source", 2, 4), tmp_path / "out")
+    moved = (tmp_path / "source").rename(tmp_path / "moved")
+    assert "already packed" in call("pack", moved, tmp_path / "out").stderr
+    with pytest.raises(UserError, match="has changed since it was packed"):
+        call("pack", write_images(tmp_path / "other", 2, 4, seed=1), tmp_path / "out")
+    shard = tmp_path / "out" / "train-00000.tar"
+    data = shard.read_bytes()
+    shard.unlink()
+    if damage == "changed":
+        shard.write_bytes(data[:1200] + bytes([data[1200] ^ 1]) + data[1201:])
+    with pytest.raises(UserError, match="no longer as it was packed"):
+        call("pack", moved, tmp_path / "out")

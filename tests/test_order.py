@@ -143,7 +143,9 @@ def test_one_class_tars_mix_or_are_refused_with_the_remedy(tmp_path):
 def test_a_fraction_is_balanced_seeded_and_nested(shapes):
     def rows(*more):
         corpus = open_corpus(recipe_for(shapes / "packed", "train.batch_size=5", *more))
-        return set(corpus.selection.kept.tolist()), np.bincount(corpus.dataset.samples["label"][corpus.selection.kept])
+        return set(corpus.selections[0].kept.tolist()), np.bincount(
+            corpus.mixture.datasets[0].samples["label"][corpus.selections[0].kept]
+        )
 
     fifth, counts = rows("data.fraction=0.2")
     assert counts.tolist() == [5] * 5

@@ -45,7 +45,9 @@ def failing_midway(server):
     address = f"{server.url}/s-{{00..{SHARDS - 1}}}.tar"
     call("index", address)
     corpus = open_corpus(swinvit.load_recipe("tiny_vit", overrides(address, "unused")))
-    early = {f"/s-{number:02d}.tar" for number in corpus.dataset.shard_of(corpus.order.batches(0, 25).ravel())}
+    early = {
+        f"/s-{number:02d}.tar" for number in corpus.mixture.datasets[0].shard_of(corpus.order.batches(0, 25).ravel())
+    }
     server.status, server.spares = 503, lambda method, path: method == "HEAD" or path in early
     server.requests.clear()
     return address

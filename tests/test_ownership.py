@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import pytest
 import typer
-from helpers import call, labelled, small, train, write_images, write_tar
+from helpers import call, labelled, last_checkpoint, small, train, write_images, write_tar
 
 from swinvit.cli import app
 from swinvit.errors import UserError
@@ -192,3 +192,12 @@ def test_a_live_writers_files_are_no_litter(tmp_path):
         with output.replacing() as newer:
             (newer / "note.txt").write_text("second")
     assert sorted(os.listdir(tmp_path)) == [RECORD, "note.txt"] and (tmp_path / "note.txt").read_text() == "first"
+
+
+def test_a_checkpoint_that_holds_a_file_of_the_users_is_not_pruned(shapes, tmp_path):
+    settings = small("tiny_vit", shapes / "packed", tmp_path, "train.steps=3", "run.keep=1", "run.checkpoint_every=1")
+    train("tiny_vit", [*settings, "run.stop_at=1"])
+    (last_checkpoint(tmp_path) / "notes.txt").write_text("mine")
+    train("tiny_vit", settings)
+    assert [path.name[-1] for path in sorted(tmp_path.glob("checkpoints/step-*"))] == ["1", "3"]
+    assert len(list(tmp_path.glob("checkpoints/*/notes.txt"))) == 1

@@ -61,10 +61,10 @@ def test_a_gzipped_shard_is_for_pack_only(real, tmp_path):
 def test_only_larger_images_are_resized(tmp_path):
     small = picture(1, size=(30, 20))
     write_tar(
-        tmp_path / "cat.tar",
+        tmp_path / "s-0.tar",
         [("a.jpg", picture(0, size=(400, 200))), ("b.jpg", small), ("c.png", picture(2, size=(50, 90), kind="PNG"))],
     )
-    call("pack", tmp_path / "cat.tar", tmp_path / "out", "--short-side", 40)
+    call("pack", tmp_path / "s-0.tar", tmp_path / "out", "--short-side", 40)
     packed = {key: image for key, _, image in contents(tmp_path / "out")}
     assert (decode(packed["a"]).shape, packed["b"], decode(packed["c"]).shape) == ((40, 80, 3), small, (72, 40, 3))
 

@@ -19,10 +19,10 @@ from test_pack import shard_bytes
 from test_sources import contents
 
 from swinvit.data import gunzip, pack, resumable
+from swinvit.data.layouts.finding import find_source
 from swinvit.data.pack_plan import PackOptions
 from swinvit.data.pack_receipt import Receipt, pack_output
-from swinvit.data.seekable import make_copy
-from swinvit.data.sources import find_source
+from swinvit.data.seekable import Copy, make_copy
 from swinvit.errors import UserError
 from swinvit.files import digest, write_json
 
@@ -126,7 +126,7 @@ def cut_off(monkeypatch):
 
         monkeypatch.setattr(gunzip, "_inflate_stretch", limited)
         try:
-            make_copy(str(source), copy, 0)
+            make_copy(Copy(str(source), copy), 0)
         except Killed:
             return False
         return True

@@ -19,6 +19,7 @@ from swinvit.data.addresses import expand, redact
 from swinvit.data.corpus import open_corpus
 from swinvit.data.dataset import Shard
 from swinvit.data.exclusions import read_exclusions
+from swinvit.data.fields import Fields
 from swinvit.data.index import read_index
 from swinvit.data.reader import Reader
 from swinvit.data.sample_names import sample_names
@@ -73,17 +74,16 @@ def test_timms_layout_with_its_12k_labels(tmp_path):
         write_tar(tmp_path / f"in-{split}-0000.tar", members)
     splits = {name: {"filenames": [f"in-{name}-0000.tar"], "alt_label": ""} for name in ("train", "validation")}
     splits["train_12k"] = {"filenames": ["in-train-0000.tar"], "alt_label": "label_12k"}
-    with pytest.raises(UserError, match="holds train and val shards"):
-        open_dataset(str(tmp_path))
+    assert (len(open_dataset(str(tmp_path))), len(open_dataset(str(tmp_path), "val"))) == (6, 2)
     (tmp_path / "_info.json").write_text(json.dumps({"splits": splits}))
     assert [label for _, label, _ in contents(tmp_path)] == list("012345")
     assert [key for key, _, _ in contents(tmp_path, split="val")] == ["k6", "k7"]
-    assert contents(tmp_path, label_field="class_name")[0][1] == "n00000009"
+    assert contents(tmp_path, fields=Fields(label="class_name"))[0][1] == "n00000009"
     for corpus in (
         open_corpus(recipe_for(f"{tmp_path}#train_12k")),
         open_corpus(recipe_for(tmp_path, "data.label_field=label_12k")),
     ):
-        assert corpus.selection.kept.tolist() == [1, 2, 4, 5] and len(corpus.classes) == 2
+        assert corpus.selections[0].kept.tolist() == [1, 2, 4, 5] and len(corpus.classes) == 2
 
 
 def test_raw_class_tars_also_inside_an_outer_tar(tmp_path):
@@ -129,7 +129,7 @@ def test_webdatasets_key_rule(tmp_path):
     [
         ([("a.jpg", IMAGE), ("b.jpg", IMAGE), ("a.cls", 0), ("b.cls", 1)], "a.cls has no image beside it"),
         ([("a.1.jpg", IMAGE), ("a.2.jpg", IMAGE)], "share a key"),
-        ([("a.jpg", IMAGE), ("a.cls", "cat")], "cannot read the sample a"),
+        ([("a.jpg", IMAGE), ("a.cls", "")], "cannot read the sample a"),
         ([("a.jpg", IMAGE), ("a.cls", -7)], "from -1 up"),
     ],
 )
@@ -226,10 +226,13 @@ def test_one_class_map_holds_across_splits(tmp_path):
             (tmp_path / split / str(label)).mkdir(parents=True)
             (tmp_path / split / str(label) / "0.jpg").write_bytes(IMAGE)
     corpus = open_corpus(recipe_for(tmp_path / "train", f"data.val={tmp_path}/val"))
-    assert corpus.classes == [str(label) for label in range(12)] and sorted(corpus.val.labels[:, 0]) == [2, 10]
-    for flat in (tmp_path / "val" / "2", tmp_path):
-        with pytest.raises(UserError, match="have no label"):
-            open_corpus(recipe_for(tmp_path / "train", f"data.val={flat}"))
+    assert corpus.classes == [str(label) for label in range(12)] and sorted(corpus.validation[0].labels[:, 0]) == [
+        2,
+        10,
+    ]
+    assert len(open_corpus(recipe_for(tmp_path, f"data.val={tmp_path}")).validation[0]) == 2
+    with pytest.raises(UserError, match="have no label"):
+        open_corpus(recipe_for(tmp_path / "train", f"data.val={tmp_path}/val/2"))
 
 
 @pytest.mark.parametrize(
@@ -270,7 +273,7 @@ def test_bad_images_are_replaced_alike_on_any_layout_up_to_a_budget(tmp_path, ca
     spoiled = {3: b"", 4: b"<html>", 9: IMAGE[: len(IMAGE) // 2], 12: gzip.compress(IMAGE)}
     shard = write_tar(
         tmp_path / "s-0.tar",
-        [m for i in range(16) for m in ((f"s{i}.jpg", spoiled.get(i, picture(i))), (f"s{i}.cls", 0))],
+        [m for i in range(16) for m in ((f"s{i}.jpg", spoiled.get(i, picture(i))), (f"s{i}.cls", i % 2))],
     )
     settings = ["train.batch_size=8", "train.epochs=2"]
     first, second = (list(swinvit.train_batches(recipe_for(shard, *settings, f"data.workers={n}"))) for n in (0, 2))
@@ -364,7 +367,7 @@ def test_fuzzed_tars_give_only_clear_errors(tmp_path_factory, edits, length, men
         data[at + 148 : at + 156] = b"%06o\0 " % (sum(data[at : at + 148]) + 256 + sum(data[at + 156 : at + 512]))
     path.write_bytes(data[:length])
     try:
-        scan = scan_shard(Shard(str(path), path.name), str(path))
+        scan = scan_shard(Shard(str(path), path.name), str(path), Fields())
     except UserError as error:
         assert "fuzz.tar, offset" in str(error)
     else:

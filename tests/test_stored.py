@@ -5,13 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import ROOT, call, series, train
+from helpers import ROOT, call, picture, series, train
 
 import swinvit
 from swinvit.data.corpus import open_corpus
 from swinvit.data.reader import Reader
 from swinvit.data.sources import open_dataset
 from swinvit.dedup.fingerprint import fingerprint
+from swinvit.errors import UserError
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_a_run_continues_on_its_index_and_exclusion_list(v1):
 
 def test_its_list_excludes_but_proves_nothing_and_dedup_completes_its_folder(v1, capsys):
     corpus = open_corpus(swinvit.load_recipe("recipe.yaml"))
-    assert corpus.selection.excluded == 1 and not corpus.clean_against
+    assert len(corpus.excluded) == 1 and not corpus.clean_against
     assert "from an earlier version" in capsys.readouterr().err
     (v1 / "dedup" / "fingerprints" / "v1" / ("0" * 16)).mkdir(parents=True)
     shutil.move(v1 / "dedup" / "fingerprints.npy", v1 / "dedup" / "fingerprints" / "v1" / ("0" * 16) / "0000000.npy")
@@ -62,13 +63,18 @@ def test_results_make_a_report(v1):
 
 def test_a_sealed_list_still_certifies_its_data(v2):
     corpus = open_corpus(swinvit.load_recipe("recipe.yaml", ["data.exclude=dedup/exclude.txt"]))
-    assert corpus.selection.excluded == 1 and [test.name for test in corpus.clean_against] == ["one"]
+    assert len(corpus.excluded) == 1 and [test.name for test in corpus.clean_against] == ["one"]
     assert [test["name"] for test in call("dedup", "packed", "--out", "dedup", "--json")["test_sets"]] == ["one"]
     assert not (v2 / "dedup" / "earlier").exists()
 
 
 def test_weights_of_an_unsealed_list_are_clean_if_a_new_scan_excludes_the_same(v2):
+    (v2 / "test" / "class1").mkdir()
+    (v2 / "test" / "class1" / "new.jpg").write_bytes(picture(5))
+    with pytest.raises(UserError, match="does not cover"):
+        call("evaluate", "run", "test", "--leaks", "dedup")
+    call("dedup", "packed", "--out", "dedup")
     assert "clean" not in call("evaluate", "run", "test", "--json")
-    assert call("evaluate", "run", "test", "--leaks", "dedup", "--json")["clean"]["n"] == 1
+    assert call("evaluate", "run", "test", "--leaks", "dedup", "--json")["clean"]["n"] == 2
     call("dedup", "packed", "--against", "all=packed", "--out", "dedup")
-    assert call("evaluate", "run", "test", "--leaks", "dedup", "--json")["clean"]["n"] == 0
+    assert call("evaluate", "run", "test", "--leaks", "dedup", "--json")["clean"]["n"] == 1

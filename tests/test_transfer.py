@@ -27,7 +27,7 @@ from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.transfer import names, probes
 from swinvit.transfer.finetune import Finetuning
 from swinvit.transfer.guarding import guarded_images
-from swinvit.transfer.tasks import open_task, parse
+from swinvit.transfer.tasks import open_tasks
 
 pytestmark = pytest.mark.xdist_group("transfer")
 QUICK = ["--set", "train.steps=14", "--set", "data.image_size=48", "--set", "train.batch_size=16"]
@@ -72,7 +72,7 @@ def test_101_images_and_then_3_count_the_same_on_any_number_of_ranks(weights, tm
             tmp_path / f"s-{count}.tar",
             [m for i in range(count) for m in ((f"{i}.jpg", picture(i, i % 5)), (f"{i}.cls", i % 5))],
         )
-    script = "import sys, os; from swinvit.transfer.scoring import evaluate\nr = [evaluate(sys.argv[1], d) for d in sys.argv[2:]]\n"
+    script = "import sys, os; from swinvit.transfer.evaluation import *\nr = [evaluate(Evaluation(sys.argv[1], d)) for d in sys.argv[2:]]\n"
     script += "if os.environ['RANK'] == '0': print(repr(r), flush=True)\nos._exit(0)"
     start = "import sys; from swinvit.processes import run_ranks; sys.exit(run_ranks(sys.argv[1:], 4))"
     shards = [str(tmp_path / f"s-{count}.tar") for count in (101, 3)]
@@ -95,7 +95,7 @@ def test_the_probes_agree_with_scikit_learn(images):
     centres, labels = random.normal(size=(5, 64)), np.arange(images + 400) % 5
     features = 0.3 * centres[labels] + random.normal(size=(len(labels), 64)) + 3
     x, test, y = features[:images], features[images:], labels[:images]
-    given = [torch.tensor(x).float(), torch.tensor(y), 5, torch.tensor(test).float()]
+    given = [torch.tensor(x).float(), torch.tensor(y)[:, None], 5, torch.tensor(test).float()]
 
     def prepared(values):
         return np.pad((values - x.mean(0)) / (x.std(0) + 1e-5), ((0, 0), (0, 1)), constant_values=100)
@@ -106,7 +106,7 @@ def test_the_probes_agree_with_scikit_learn(images):
     assert (
         probes.nearest_neighbours(*given[:3])(given[3]).argmax(1).numpy() == neighbours.fit(x, y).predict(test)
     ).mean() > 0.995
-    scores = probes.linear(*given[:3], given[3][:200], torch.tensor(labels[images:][:200]), 0)[0](given[3][200:])
+    scores = probes.linear(*given[:3], given[3][:200], torch.tensor(labels[images:][:200, None]), 0)[0](given[3][200:])
     theirs = LogisticRegression().fit(x, y).score(test[200:], labels[images:][200:])
     assert (scores.argmax(1).numpy() == labels[images:][200:]).mean() >= theirs - 0.03
 
@@ -173,7 +173,7 @@ def test_the_published_rules(task, tmp_path):
             None,
             {"weights": "w", "checksum": ""},
         )
-        job = Finetuning.of(open_task(*parse(f"{task_name}={folder}")), card, name, [], [], tmp_path, None)
+        job = Finetuning.of(open_tasks([f"{task_name}={folder}"])[0], card, name, [], [], tmp_path, None)
         return job.recipe, job.rates
 
     folder = vtab_folder(tmp_path / "vtab", task / "train")
@@ -211,7 +211,7 @@ def test_the_usual_folder_names_of_vtab_are_known():
 
 
 def sizes(spec):
-    opened = open_task(*parse(spec))
+    opened = open_tasks([spec])[0]
     assert not set(opened.train.rows) & set(opened.val.rows) and set(opened.val.rows) <= set(opened.pool.rows)
     return len(opened.classes), len(opened.train), len(opened.val), len(opened.test)
 
@@ -254,9 +254,9 @@ def test_cifar_archives_are_read_without_unpickling(tmp_path, kind):
         "100-python": {"train": batch, "test": batch, "meta": meta},
         "10-binary": {"data_batch_1.bin": records, "test_batch.bin": records, "batches.meta.txt": "zebra\nant\n"},
     }[kind]
-    opened = open_task(
-        *parse(f"c={write_tar(tmp_path / f'cifar-{kind}.tar.gz', [(f'in/{n}', d) for n, d in members.items()])}")
-    )
+    opened = open_tasks(
+        [f"c={write_tar(tmp_path / f'cifar-{kind}.tar.gz', [(f'in/{n}', d) for n, d in members.items()])}"]
+    )[0]
     assert opened.classes == ["zebra", "ant"] and opened.test.labels[:, 0].tolist() == labels
     assert np.array_equal(
         decode(opened.test.reader.read(np.array([7]))[0]), pixels[7].reshape(3, 32, 32).transpose(1, 2, 0)

@@ -287,3 +287,10 @@ def test_a_job_gives_up_after_three_restarts_that_make_no_progress(shapes, tmp_p
                 train("tiny_vit", settings(shapes, tmp_path))
     with pytest.raises(UserError, match="restarted 4 times at step 0"):
         train("tiny_vit", settings(shapes, tmp_path))
+
+
+def test_a_short_run_that_ends_in_nan_fails(shapes, tmp_path):
+    settings = small("tiny_vit", shapes / "folders", tmp_path, "train.steps=4", "optim.lr=1e30", "optim.warmup=0")
+    with pytest.raises(UserError, match="last step .* not finite"):
+        train("tiny_vit", settings)
+    assert not events(tmp_path, "finished") and not list(tmp_path.glob("checkpoints/step-*"))

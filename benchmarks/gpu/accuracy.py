@@ -67,8 +67,8 @@ class _Images(torch.utils.data.Dataset):
     """Held in memory, and all epochs in one, so that timm's workers never start again."""
 
     def __init__(self, corpus):
-        recipe, rows = corpus.recipe, np.arange(len(corpus.dataset))
-        self.encoded, self.labels = corpus.reader.read(rows), corpus.dataset.labels(rows)[:, 0].tolist()
+        recipe, rows = corpus.recipe, np.arange(len(corpus.mixture))
+        self.encoded, self.labels = corpus.mixture.read(rows), corpus.mixture.labels(rows)[:, 0].tolist()
         self.order = corpus.order.batches(0, corpus.schedule.total).ravel()
         self.transform = timm.data.create_transform(
             recipe.data.image_size,
@@ -128,8 +128,8 @@ def by_timm(work, name, epochs):
         if done == LOG_EVERY:
             began = ended
     with torch.autocast(DEVICE.type, torch.bfloat16):
-        top = Runner(Preprocessing.of(recipe.data), join()).top_classes(model.eval(), corpus.val)
-    return {"seconds": ended - began, "top-1": accuracy(top, corpus.val.labels)["top1"], "losses": losses}
+        top = Runner(Preprocessing.of(recipe.data), join()).predict(model.eval(), corpus.validation[0]).top
+    return {"seconds": ended - began, "top-1": accuracy(top, corpus.validation[0].labels)["top1"], "losses": losses}
 
 
 def residual(work, name, epochs, seed, kind):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from swinvit import checkpoints
+from swinvit.data.fields import Fields
 from swinvit.data.shard_writer import Sample, write_shard
 from swinvit.data.sources import index_source
 from swinvit.files import read_records
@@ -85,7 +86,7 @@ def write_data(work: Path, world: int) -> None:
         labels = random.integers(CLASSES, size=count).tolist()
         samples = (Sample(str(n), images[n % len(images)], [label]) for n, label in enumerate(labels))
         write_shard(work / split / "0.tar", samples)
-        index_source(str(work / split), None, None, None, None)
+        index_source(str(work / split), None, Fields(), None, None)
     (work / "classes.txt").write_text("".join(f"{label}\n" for label in range(CLASSES)))
 
     for split in ("train", "test"):

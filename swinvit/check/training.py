@@ -24,9 +24,9 @@ from swinvit.train.hardware import best_seconds
 from swinvit.train.muon import newton_schulz
 from swinvit.train.ranks import join, start_group
 from swinvit.train.run_folder import OUT_OF_MEMORY
+from swinvit.transfer.evaluation import Evaluation, evaluate
 from swinvit.transfer.options import Options
 from swinvit.transfer.protocols import Transfer
-from swinvit.transfer.scoring import evaluate
 
 RUN_TOLERANCE = 0.1  # half precision's rounding comes to a few per cent in the smallest tensors
 MUON_TOLERANCE = 0.3  # orthogonalising in bf16 magnifies rounding; a misplaced piece is off by 1.4
@@ -123,7 +123,7 @@ def sweep(work: Path, model: str) -> Figures:
     job = Transfer(weights, [f"colours={work / 'task'}"], out, Options(lr=[0.003, 0.01], set=settings, shots=[5]))
     top1 = {entry["protocol"]: entry["mean"] for entry in job.run(["finetune", "fewshot"])["results"]}
     tuned = ranks.on_leader(lambda: next(path for path in out.glob("finetune/*/final-*") if path.is_dir()))
-    top1["evaluate"] = evaluate(str(tuned), str(work / "task" / "test"))["top1"]
+    top1["evaluate"] = evaluate(Evaluation(str(tuned), str(work / "task" / "test")))["top1"]
     require(min(top1.values()) > LEARNT, f"An easy task was not learnt. Top-1: {top1}.")
     return {f"top-1 of {protocol}": value for protocol, value in top1.items()}
 

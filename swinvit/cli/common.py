@@ -22,7 +22,17 @@ Data = Annotated[
 ]
 RecipeName = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="key=value, such as optim.lr=1e-3.")]
-LabelField = Annotated[str | None, typer.Option(help="The field of each sample's .json that holds its label.")]
+ImageField = Annotated[str | None, typer.Option(help="The member or column that is each sample's image.")]
+LabelField = Annotated[
+    str | None, typer.Option(help="The member, .json field or column that holds the label; `none` for none.")
+]
+CaptionField = Annotated[
+    str | None, typer.Option(help="The member, .json field or column that holds the caption; `none` for none.")
+]
+ValueRange = Annotated[
+    tuple[float, float] | None,
+    typer.Option(metavar="BLACK WHITE", help="For images of more than 8 bits: the values that are black and white."),
+]
 Part = Annotated[
     str | None, typer.Option(metavar="I/N", help="Do only share I of N, from 0, as one task of a job array.")
 ]

@@ -6,7 +6,21 @@ from typing import Annotated, Literal
 
 import typer
 
-from swinvit.cli.common import Data, Ema, Json, Part, Procs, Weights, catch_stop_signals, on_ranks, show, table
+from swinvit.cli.common import (
+    Data,
+    Ema,
+    ImageField,
+    Json,
+    LabelField,
+    Part,
+    Procs,
+    ValueRange,
+    Weights,
+    catch_stop_signals,
+    on_ranks,
+    show,
+    table,
+)
 from swinvit.errors import UserError, nearest
 
 commands = typer.Typer()
@@ -24,21 +38,33 @@ def evaluate(
     ] = None,
     real: Annotated[Path | None, typer.Option(help="ReaL's real.json, if it does not lie beside val/.")] = None,
     leaks: Leaks = None,
+    own_classes: Annotated[
+        bool, typer.Option("--own-classes", help="Ignore the logits of classes that DATA does not have.")
+    ] = False,
+    value_range: ValueRange = None,
+    image_field: ImageField = None,
+    label_field: LabelField = None,
     ema: Ema = False,
     procs: Procs = 1,
     as_json: Json = False,
 ) -> None:
-    """Top-1 and top-5 accuracy, counting every image once."""
+    """Top-1 and top-5 accuracy of the weights' own head. Of a task's folder it scores the test split."""
     on_ranks(procs)
-    from swinvit.transfer.scoring import evaluate
+    from swinvit.data.fields import Fields
+    from swinvit.transfer.evaluation import Evaluation, evaluate
+    from swinvit.transfer.options import options_from
 
-    show(evaluate(weights, data, classes, real, leaks, ema), as_json)
+    options_from({"value_range": value_range}, "Option")
+    fields = Fields(image_field, label_field)
+    show(evaluate(Evaluation(weights, data, classes, real, leaks, ema, own_classes, value_range, fields)), as_json)
 
 
 @commands.command()
 def transfer(
     weights: Weights,
-    task: Annotated[list[str], typer.Option(help="NAME=PATH or NAME=download. Repeat for more.")],
+    task: Annotated[
+        list[str], typer.Option(help="NAME=PATH, NAME=train:PATH,test:PATH or NAME=download. Repeat for more.")
+    ],
     out: Out,
     protocol: Annotated[
         list[str] | None, typer.Option(help="fewshot (the default), knn, linear, finetune or vtab.")
@@ -50,6 +76,7 @@ def transfer(
     overrides: Annotated[list[str] | None, typer.Option("--set", help="key=value for the fine-tuning recipe.")] = None,
     leaks: Leaks = None,
     features: Annotated[Path | None, typer.Option(help="Where features are cached; OUT/features if not given.")] = None,
+    value_range: ValueRange = None,
     ema: Ema = False,
     procs: Procs = 1,
     stage: Stage = None,
@@ -63,7 +90,7 @@ def transfer(
     protocols = list(dict.fromkeys(protocol or ["fewshot"]))
     if unknown := [name for name in protocols if name not in PROTOCOLS]:
         raise UserError(f"There is no protocol {unknown[0]}. {nearest(unknown[0], PROTOCOLS)}")
-    given = {"rule": rule, "seeds": seeds, "shots": shots, "lr": lr, "set": overrides}
+    given = {"rule": rule, "seeds": seeds, "shots": shots, "lr": lr, "set": overrides, "value_range": value_range}
     options = options_from(given | {"leaks": leaks, "features": features, "ema": ema}, "Option")
     trained = [name for name in protocols if name not in FROZEN]
     signals = catch_stop_signals() if trained else None
@@ -79,6 +106,11 @@ def transfer(
     job.write(results := job.run(protocols))
     columns = ("task", "protocol", "setting", "metric", "n")
     rows = [{name: entry[name] for name in columns} | {"accuracy (%)": percent(entry)} for entry in results["results"]]
+    if any(entry["clean"] for entry in results["results"]):
+        for row, entry in zip(rows, results["results"]):
+            row["clean (%)"] = (
+                f"{percent(entry['clean'])} on {entry['clean']['n']:,}" if entry["clean"] else "not checked"
+            )
     show(results, as_json, table(rows))
 
 

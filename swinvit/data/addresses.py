@@ -1,12 +1,10 @@
 """What a user may write for a set of shards, and how to show it without its credentials."""
 
 import glob
+import math
 import os
 import re
-from itertools import islice
 from pathlib import Path
-
-from braceexpand import braceexpand
 
 from swinvit.errors import UserError
 from swinvit.recipe.schema import Address
@@ -20,7 +18,7 @@ _CREDENTIAL = re.compile(
     r"|sig|s[eptvr]|spr|sk\w+|\w*token)=",
     re.IGNORECASE,
 )
-SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+SHARD_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".parquet")
 
 
 def is_pipe(address: str) -> bool:
@@ -34,7 +32,8 @@ def is_remote(address: str) -> bool:
 def shard_name(address: str) -> str:
     if not is_remote(address):
         return os.path.basename(address)
-    names = re.findall(r"[^\s/'\"=?@]+\.(?:tar\.gz|tar|tgz)\b", address if is_pipe(address) else address.split("?")[0])
+    text = address if is_pipe(address) else address.split("?")[0]
+    names = re.findall(r"[^\s/'\"=?@]+\.(?:tar(?:\.gz|\.bz2|\.xz)?|tgz|parquet)\b", text)
     return names[-1] if names else "shard"
 
 
@@ -64,6 +63,24 @@ def _from_environment(match: re.Match[str]) -> str:
     return value
 
 
+def _expand_braces(pattern: str) -> list[str]:
+    if "{" not in pattern and "}" not in pattern:
+        return [pattern]
+    from webdataset.shardlists import expand_urls  # it imports torch, which takes a second
+
+    # Counted first, since all names are made at once.
+    ranges = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
+    ranges += [abs(ord(last) - ord(first)) + 1 for first, last in re.findall(r"\{([a-zA-Z])\.\.([a-zA-Z])", pattern)]
+    choices = [inner.count(",") + 1 for inner in re.findall(r"\{([^{}]*)\}", pattern)]
+    are_alternatives = re.search(r"\{[^}]*\{", pattern) and len(ranges) + len(choices) < 8
+    if (sum(ranges) if are_alternatives else math.prod(ranges + choices)) > MAX_SHARDS:
+        raise UserError(f"{redact(pattern)} names more than the limit of {MAX_SHARDS:,} shards. Check the range.")
+    try:
+        return list(expand_urls(pattern.replace("\\", "\\\\")))  # a backslash belongs to a command, and stays
+    except ValueError:
+        raise UserError(f"{redact(pattern)} has unbalanced braces. Write ranges as {{0000..4095}}.") from None
+
+
 def _expand_one(pattern: str) -> list[str]:
     pattern = re.sub(r"\$\{(\w+)\}", _from_environment, pattern.strip().removeprefix("file://"))
     if REDACTED in pattern:
@@ -73,16 +90,8 @@ def _expand_one(pattern: str) -> list[str]:
     pattern = os.path.expanduser(re.sub(r"\|\d+$", "", pattern))  # timm appends a sample count
     if os.path.exists(pattern):
         return [os.path.abspath(pattern)]
-    try:
-        # Counted first, since braceexpand lists a range before it yields any of it.
-        too_long = any(abs(int(b) - int(a)) >= MAX_SHARDS for a, b in re.findall(r"\{(\d+)\.\.(\d+)", pattern))
-        names = [] if too_long else list(islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
-    except ValueError:
-        raise UserError(f"{redact(pattern)} has unbalanced braces. Write ranges as {{0000..4095}}.") from None
-    if too_long or len(names) > MAX_SHARDS:
-        raise UserError(f"{redact(pattern)} names more than the limit of {MAX_SHARDS:,} shards. Check the range.")
     found = []
-    for name in names:
+    for name in _expand_braces(pattern):
         if is_remote(name):
             found.append(name)
         elif matches := [name] if os.path.exists(name) else sorted(glob.glob(name)):

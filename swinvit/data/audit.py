@@ -1,37 +1,35 @@
 """Reading all of a data set before a run does: what it holds, how it mixes, and what is damaged."""
 
-import glob
 import tempfile
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 
-from swinvit.data.augment import augment
-from swinvit.data.classes import classes_beside, release_of
-from swinvit.data.crops import CROP_DRAWS, training_crop
+from swinvit.data.classes import class_lists_beside, release_of
+from swinvit.data.contact_sheet import sheet_output, write_contact_sheet
 from swinvit.data.dataset import Dataset, Shard, blocks
-from swinvit.data.decode import BadImage, decodes, describe
-from swinvit.data.index import MANIFEST, merge_parts, read_index, write_part
+from swinvit.data.decode import BadImage, describe, values_if_deep
+from swinvit.data.deep import own_range, suggested_range
+from swinvit.data.fields import Fields
+from swinvit.data.index import fields_of, merge_parts, read_index, write_part
 from swinvit.data.indexing import list_shards, scan
+from swinvit.data.layouts.finding import find_source
 from swinvit.data.mixing import measure_mixing
 from swinvit.data.order import Order
-from swinvit.data.randomness import key, uniform
 from swinvit.data.reader import Reader
 from swinvit.data.selection import usable_rows
-from swinvit.data.sources import Source, existing_index, find_source, open_source
+from swinvit.data.source import Source
+from swinvit.data.sources import as_tars, existing_index, open_source
+from swinvit.data.split_names import TRAIN
 from swinvit.data.tar import DamagedShard
 from swinvit.errors import UserError
-from swinvit.files import read_json
-from swinvit.outputs import Format, Output
 from swinvit.partials import scratch_folder
 from swinvit.processes import parallel_map
 from swinvit.recipe.schema import Data, Recipe
 
-SHEET_COLUMNS, SHEET_ROWS, SHEET_PIXELS = 8, 6, 128
 Fault = dict[str, Any]
 
 
@@ -43,18 +41,20 @@ def _fault(shard: str, error: UserError) -> Fault:
 
 def _sound_shards(source: Source, work: Path) -> tuple[Dataset | None, list[Fault]]:
     """Scans every shard afresh, and indexes those that are whole."""
-    index, label_field = existing_index(source), source.label_field
+    index, fields = existing_index(source), source.fields
     if index:
         known = read_index(index, source.name, source.shards, check=True)
-        shards, classes, label_field = known.shards, known.classes, read_json(index / MANIFEST)["label_field"]
+        shards, classes, fields = known.shards, known.classes, fields_of(index)
+        if len({str(path) for path in class_lists_beside([shard.address for shard in shards])}) > 1:
+            classes = None  # they are joined by name
     else:
         assert source.shards
-        shards, classes = list_shards(source.shards), classes_beside(source.shards[0])
+        shards, classes = list_shards(source.shards), None
 
     def check(number: int) -> Fault | None:
         shard: Shard = shards[number]
         try:
-            stamped, found = scan(shard, label_field)
+            stamped, found = scan(shard, fields)
         except UserError as error:
             return _fault(shard.name, error)
         write_part(work / str(number), stamped, found)
@@ -65,34 +65,67 @@ def _sound_shards(source: Source, work: Path) -> tuple[Dataset | None, list[Faul
     sound = [number for number in range(len(shards)) if (work / str(number)).exists()]
     if not sound:
         return None, faults
-    merge_parts([shards[n] for n in sound], [work / str(n) for n in sound], work / "index", classes, label_field)
-    return read_index(work / "index", source.name, [shards[n].address for n in sound]), faults
+    merge_parts([shards[n] for n in sound], [work / str(n) for n in sound], work / "index", classes, fields)
+    dataset = read_index(work / "index", source.name, [shards[n].address for n in sound])
+    return source.relabel(dataset) if source.relabel else dataset, faults
 
 
-def _decode_all(dataset: Dataset) -> tuple[dict[str, Any], list[Fault]]:
+@dataclass
+class _Seen:
+    formats: Counter[str] = field(default_factory=Counter)
+    short_sides: Counter[int] = field(default_factory=Counter)
+    deep: int = 0
+    lowest: float = np.inf  # of the values in images of more than 8 bits
+    highest: float = -np.inf
+    faults: list[Fault] = field(default_factory=list)
+
+    def add_image(self, data: bytes) -> None:
+        kind, height, width = describe(data)
+        self.formats[kind] += 1
+        self.short_sides[min(height, width)] += 1
+        if (values := values_if_deep(data)) is not None:
+            lowest, highest = own_range(values)
+            self.add(_Seen(deep=1, lowest=lowest, highest=highest))
+
+    def add(self, other: "_Seen") -> None:
+        self.formats += other.formats
+        self.short_sides += other.short_sides
+        self.deep += other.deep
+        self.lowest = min(self.lowest, other.lowest)
+        self.highest = max(self.highest, other.highest)
+        self.faults += other.faults
+
+    def facts(self) -> dict[str, Any]:
+        sides = _spread(list(self.short_sides), list(self.short_sides.values()))
+        facts: dict[str, Any] = {"formats": dict(self.formats), "short_side": sides}
+        if self.deep:
+            setting = f"data.value_range={suggested_range(self.lowest, self.highest)}"
+            facts["deep_images"] = {"count": self.deep, "lowest": self.lowest, "highest": self.highest, "set": setting}
+        return facts
+
+
+def _place_of(dataset: Dataset, row: int) -> Fault:
+    if not dataset.shards:
+        return {"file": dataset.where(row)}
+    return {"shard": dataset.shards[dataset.shard_of(row)].name, "offset": int(dataset.samples["offset"][row])}
+
+
+def _decode_all(dataset: Dataset) -> _Seen:
     reader = Reader(dataset)
 
-    def decode_block(block: slice) -> tuple[Counter[str], Counter[int], list[Fault]]:
-        formats, sides, faults = Counter[str](), Counter[int](), []
+    def decode_block(block: slice) -> _Seen:
+        seen = _Seen()
         for row, data in enumerate(reader.read(np.arange(block.start, block.stop)), block.start):
             try:
-                kind, height, width = describe(data)
-                formats[kind] += 1
-                sides[min(height, width)] += 1
+                seen.add_image(data)
             except BadImage as error:
-                place: Fault = {"file": dataset.where(row)}
-                if dataset.shards:
-                    place = {
-                        "shard": dataset.shards[dataset.shard_of(row)].name,
-                        "offset": int(dataset.samples["offset"][row]),
-                    }
-                faults.append(place | {"key": dataset.keys[row], "fault": str(error)})
-        return formats, sides, faults
+                seen.faults.append(_place_of(dataset, row) | {"key": dataset.keys[row], "fault": str(error)})
+        return seen
 
-    formats, sides, faults = Counter[str](), Counter[int](), list[Fault]()
-    for found in parallel_map(decode_block, list(blocks(len(dataset), 256)), "Decoding images"):
-        formats, sides, faults = formats + found[0], sides + found[1], faults + found[2]
-    return {"formats": dict(formats), "short_side": _spread(list(sides), list(sides.values()))}, faults
+    total = _Seen()
+    for seen in parallel_map(decode_block, list(blocks(len(dataset), 256)), "Decoding images"):
+        total.add(seen)
+    return total
 
 
 def _spread(values: Any, weights: Any = None) -> dict[str, int] | None:
@@ -101,33 +134,6 @@ def _spread(values: Any, weights: Any = None) -> dict[str, int] | None:
         return None
     found = np.percentile(values, list(points.values()), weights=weights, method="inverted_cdf")
     return dict(zip(points, map(int, found)))
-
-
-def _sheet_output(path: Path) -> Output:
-    def recognise(folder: Path) -> list[str]:
-        with Image.open(path) as image:
-            size = SHEET_COLUMNS * SHEET_PIXELS, SHEET_ROWS * SHEET_PIXELS
-            is_sheet = (image.format, image.mode, image.size, image.info) == ("PNG", "RGB", size, {})
-        return [path.name] if is_sheet else []
-
-    return Output(path.parent, Format("contact sheet", (glob.escape(path.name),), recognise=recognise))
-
-
-def _contact_sheet(dataset: Dataset, recipe: Recipe, output: Output, path: Path) -> str | None:
-    count = SHEET_COLUMNS * SHEET_ROWS
-    rows = np.unique((uniform(key(0, "sheet"), [0], 2 * count)[0] * len(dataset)).astype(int))
-    if not (images := [data for data in Reader(dataset).read(rows) if decodes(data)]):
-        return None
-    draws = uniform(key(0, "crop"), range(count), CROP_DRAWS).tolist()
-    crops = [training_crop(images[i * 37 % len(images)], recipe.augment, draws[i], SHEET_PIXELS) for i in range(count)]
-    images_shown = torch.empty(count, 3, SHEET_PIXELS, SHEET_PIXELS)
-    augment(torch.from_numpy(np.ascontiguousarray(crops)), images_shown, recipe, 0, range(count), 1.0)
-    shown = images_shown.permute(0, 2, 3, 1).numpy()
-    pixels = ((shown * recipe.data.std + recipe.data.mean) * 255).round().clip(0, 255).astype(np.uint8)
-    grid = pixels.reshape(SHEET_ROWS, SHEET_COLUMNS, *pixels.shape[1:]).swapaxes(1, 2)
-    with output.replacing() as new:
-        Image.fromarray(grid.reshape(SHEET_ROWS * SHEET_PIXELS, -1, 3)).save(new / path.name, "PNG")
-    return str(path)
 
 
 def _classes(dataset: Dataset, batch_size: int) -> dict[str, Any]:
@@ -157,13 +163,15 @@ def _classes(dataset: Dataset, batch_size: int) -> dict[str, Any]:
     }
 
 
-def audit_data(address: str, batch_size: int, label_field: str | None, sheet: Path, recipe: Recipe) -> dict[str, Any]:
-    output, source = _sheet_output(sheet), find_source(address, label_field=label_field)
+def audit_data(address: str, batch_size: int, fields: Fields, sheet: Path, recipe: Recipe) -> dict[str, Any]:
+    output, source = sheet_output(sheet), find_source(address, TRAIN, fields)
     with scratch_folder(Path(tempfile.gettempdir())) as work:
-        dataset, faults = (open_source(source), []) if source.files else _sound_shards(source, work)
+        has_shards = source.shards or source.index
+        dataset, faults = _sound_shards(as_tars(source), work) if has_shards else (open_source(source), [])
         if dataset is None:
             return {"data": source.name, "samples": 0, "damage": faults}
-        images, undecodable = _decode_all(dataset)
+        seen = _decode_all(dataset)
+        value_range = recipe.data.value_range or ((seen.lowest, seen.highest) if seen.deep else None)
         return {
             "data": source.name,
             "samples": len(dataset),
@@ -171,8 +179,11 @@ def audit_data(address: str, batch_size: int, label_field: str | None, sheet: Pa
             "gigabytes": dataset.image_bytes / 1e9,
             "unlabelled": dataset.unlabelled,
             "skipped": dataset.skipped,
+            "unused_fields": dataset.unused_fields,
+            "other_files": dataset.other_files,
+            "doubt": dataset.doubt,
             **_classes(dataset, batch_size),
-            **images,
-            "contact_sheet": _contact_sheet(dataset, recipe, output, sheet),
-            "damage": faults + undecodable,
+            **seen.facts(),
+            "contact_sheet": write_contact_sheet(dataset, recipe, value_range, output, sheet),
+            "damage": faults + seen.faults,
         }

@@ -12,8 +12,9 @@ from torch import Tensor
 from swinvit.console import warn
 from swinvit.data.augment import Apply, apply_plainly, augment
 from swinvit.data.corpus import Corpus, open_corpus
-from swinvit.data.dataset import Dataset, blocks
+from swinvit.data.dataset import blocks
 from swinvit.data.loader import Decoded, default_workers, load_steps
+from swinvit.data.mixture import Mixture
 from swinvit.errors import UserError
 from swinvit.files import append_record, read_records
 from swinvit.kernels.upload import send
@@ -52,9 +53,9 @@ def make_batch(
     return Batch(step, positions, decoded.rows[part], images, np.concatenate(shares))
 
 
-def sparse_targets(dataset: Dataset, batch: Batch, sum_to_one: bool) -> tuple[Tensor, Tensor]:
+def sparse_targets(mixture: Mixture, batch: Batch, sum_to_one: bool) -> tuple[Tensor, Tensor]:
     """Labels and their weights, both [B, K]. A sample's several labels share its weight, or each has all of it."""
-    labels = dataset.labels(batch.rows)
+    labels = mixture.labels(batch.rows)
     weights = (labels >= 0) / ((labels >= 0).sum(1, keepdims=True) if sum_to_one else 1.0)
     if (batch.own_share < 1).any():
         partner = np.minimum(np.arange(len(labels)) ^ 1, len(labels) - 1)
@@ -67,7 +68,7 @@ class BadSamples:
     """The distinct undecodable samples that a run has met, held against its budget."""
 
     def __init__(self, corpus: Corpus, log: Path | None = None, writes: bool = True) -> None:
-        self.dataset, self.log = corpus.dataset, log if writes else None
+        self.mixture, self.log = corpus.mixture, log if writes else None
         self.rows = {record["row"] for record in read_records(log)} if log else set()
         budget = corpus.recipe.data.max_bad
         self.budget = max(10, corpus.order.size // 1000) if budget is None else budget
@@ -76,12 +77,12 @@ class BadSamples:
         for row, reason in faults:
             if row not in self.rows:
                 self.rows.add(row)
-                warn(f"Replaced the undecodable image {self.dataset.where(row)}: {reason}.")
+                warn(f"Replaced the undecodable image {self.mixture.where(row)}: {reason}.")
                 if self.log:
-                    append_record(self.log, {"row": row, "sample": self.dataset.where(row), "reason": reason})
+                    append_record(self.log, {"row": row, "sample": self.mixture.where(row), "reason": reason})
         if len(self.rows) > self.budget:
             raise UserError(
-                f"{len(self.rows)} images of {self.dataset.name} are undecodable, more than "
+                f"{len(self.rows)} images of {self.mixture.name} are undecodable, more than "
                 f"data.max_bad={self.budget}. List them with `swinvit audit` and exclude them, or raise it."
             )
 
@@ -101,8 +102,8 @@ def train_batches(recipe: Recipe, start: int = 0) -> Iterator[tuple[Tensor, Tens
         for step, decoded in zip(steps, loader):
             bad.add(decoded.bad)
             batch = make_batch(corpus, decoded, step, positions, positions)
-            labels, weights = sparse_targets(corpus.dataset, batch, recipe.train.objective == "softmax")
-            if recipe.mixes or len(corpus.dataset.extra_labels):
+            labels, weights = sparse_targets(corpus.mixture, batch, recipe.train.objective == "softmax")
+            if recipe.mixes or corpus.mixture.has_several_labels:
                 yield batch.images, weights.new_zeros(len(labels), len(corpus.classes)).scatter_add_(1, labels, weights)
             else:
                 yield batch.images, labels[:, 0]

@@ -1,15 +1,17 @@
 """Class lists: reading them, ordering them, and matching one to another by name."""
 
+import os
 import re
 from collections import Counter
-from collections.abc import Iterable
-from importlib.util import find_spec
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from swinvit.data.addresses import is_remote
-from swinvit.data.dataset import Dataset
+from swinvit.data.dataset import UNLABELLED, Dataset
+from swinvit.data.synsets import synsets_for
 from swinvit.errors import UserError
 from swinvit.files import digest, read_lines
 
@@ -56,9 +58,23 @@ def class_list_beside(address: str) -> Path | None:
     return next(filter(Path.exists, lists), None)
 
 
-def classes_beside(address: str) -> list[str] | None:
-    path = class_list_beside(address)
-    return read_classes(path, unique=False) if path else None
+def class_lists_beside(addresses: Sequence[str]) -> list[Path | None]:
+    """For each shard. Shards from several folders may each have another."""
+    by_folder = {os.path.dirname(address): address for address in addresses}
+    lists = {folder: class_list_beside(address) for folder, address in by_folder.items()}
+    return [lists[os.path.dirname(address)] for address in addresses]
+
+
+def classes_beside(addresses: Sequence[str]) -> list[list[str] | None]:
+    lists = class_lists_beside(addresses)
+    names = {path: read_classes(path, unique=False) for path in set(lists) if path}
+    return [names[path] if path else None for path in lists]
+
+
+def lists_digest(addresses: Sequence[str]) -> str | None:
+    """Of the class lists beside these shards."""
+    digests = list(map(list_digest, dict.fromkeys(class_lists_beside(addresses))))
+    return digests[0] if len(set(digests)) == 1 else digest(digests)
 
 
 def list_digest(path: Path | str | None) -> str | None:
@@ -75,22 +91,49 @@ def release_of(dataset: Dataset) -> str | None:
     return RELEASES.get(len(dataset.class_names)) if are_synsets(dataset.classes or []) else None
 
 
-def imagenet_synsets(count: int) -> list[str] | None:
-    """The classes of a published ImageNet head, which its config leaves out. The lists come with timm."""
-    lists = {1000: "imagenet", 21841: "imagenet22k", 21843: "imagenet21k_goog", 11821: "imagenet12k"}
-    spec = find_spec("timm")
-    if count not in lists or spec is None or spec.origin is None:
-        return None
-    return read_classes(Path(spec.origin).parent / "data/_info" / f"{lists[count]}_synsets.txt")
+def with_labels(dataset: Dataset, names: list[str]) -> Dataset:
+    """The same images, each in the class of that name."""
+    classes = sort_classes(names)
+    number = {name: label for label, name in enumerate(classes)}
+    samples = dataset.samples.copy()
+    samples["label"] = [number[name] for name in names]
+    fingerprint = digest(dataset.fingerprint, samples["label"].tobytes(), classes)
+    counts = np.bincount(samples["label"])
+    return replace(
+        dataset,
+        fingerprint=fingerprint,
+        samples=samples,
+        classes=classes,
+        class_counts=counts,
+        unlabelled=0,
+        doubt=None,
+    )
+
+
+def without_labels(dataset: Dataset) -> Dataset:
+    samples = dataset.samples.copy()
+    samples["label"] = UNLABELLED
+    return replace(
+        dataset,
+        fingerprint=digest(samples.tobytes(), None),
+        samples=samples,
+        classes=None,
+        class_counts=dataset.class_counts[:0],
+        extra_labels=dataset.extra_labels[:0],
+        unlabelled=len(dataset),
+        skipped=0,
+        doubt=None,
+    )
 
 
 def require_labels(dataset: Dataset) -> None:
     if dataset.unlabelled:
         row = int(np.argmax(dataset.samples["label"] < -1))
+        unread = f" Its samples also have {', '.join(dataset.unused_fields)}." if dataset.unused_fields else ""
         raise UserError(
             f"{dataset.unlabelled:,} of the {len(dataset):,} samples in {dataset.name} have no label, such as "
-            f"{dataset.where(row)}. Give each a .cls member, name a .json field with data.label_field, or put each "
-            "class in a folder of its own and give the folder of one split."
+            f"{dataset.where(row)}.{unread} Name the field that holds it with data.label_field or --label-field, or "
+            "put each class in a folder of its own."
         )
 
 
@@ -112,15 +155,18 @@ def label_map(dataset: Dataset, classes: list[str], owner: str) -> np.ndarray:
         return np.arange(len(classes))
     if dataset.classes == classes:
         return np.arange(len(classes))
-    number = {name: label for label, name in enumerate(classes)}
+    number = {name: label for label, name in enumerate(synsets_for(classes) or classes)}
+    own = synsets_for(dataset.classes) or dataset.classes
+    if not number.keys() & own:  # a few of ImageNet's English names, which `synsets_for` does not take for its list
+        number = {name: label for label, name in enumerate(classes)}
     used = {*np.flatnonzero(dataset.class_counts), *dataset.extra_labels[:, 1]}
-    if unknown := [name for label, name in enumerate(dataset.classes) if name not in number and label in used]:
+    if unknown := [name for label, name in enumerate(own) if name not in number and label in used]:
         raise UserError(
             f"{len(unknown)} classes of {dataset.name}, such as {unknown[0]!r}, are not among the {len(classes)} of "
             f"{owner}, which begin {classes[0]!r}. Use the same names, or give the names of its classes in order with "
             "data.classes or --classes."
         )
-    return np.array([number.get(name, -1) for name in dataset.classes])
+    return np.array([number.get(name, -1) for name in own])
 
 
 def training_classes(dataset: Dataset, listed: str | None) -> list[str]:

@@ -9,122 +9,207 @@ import numpy as np
 
 from swinvit.data import order
 from swinvit.data.cache import ShardCache
-from swinvit.data.classes import label_map, training_classes
 from swinvit.data.contents import Contents
 from swinvit.data.dataset import Dataset
-from swinvit.data.exclusions import Guarded, other_data
+from swinvit.data.exclusions import Guarded, digest_of_rows, exclusions_by_source, other_data
+from swinvit.data.fields import Fields, option_for
+from swinvit.data.joining import joined_classes, renumbering, sources_in, warn_of_numbers_from_several_places
+from swinvit.data.layouts.finding import find_layout, find_source
 from swinvit.data.mixing import require_mixing
+from swinvit.data.mixture import Component, Mixture
 from swinvit.data.reader import Reader
-from swinvit.data.selection import Selection, exclusion_lists, select, usable_rows
-from swinvit.data.sources import is_packed, open_dataset
+from swinvit.data.selection import Selection, exclusion_lists, select
+from swinvit.data.source import Source, is_packed
+from swinvit.data.sources import open_source
+from swinvit.data.split_names import TRAIN, VAL
+from swinvit.data.splits import Split
+from swinvit.data.understanding import require_no_doubt, require_real_classes
+from swinvit.data.weighted_order import Weighted, WeightedOrder
 from swinvit.errors import UserError
 from swinvit.files import digest
 from swinvit.recipe.schedule import Schedule
-from swinvit.recipe.schema import Recipe
-
-HOLDOUT = "val"  # the folder that `pack --holdout` adds
-
-
-@dataclass(frozen=True)
-class Split:
-    """Some rows of a data set, with their labels in the numbering of a given class list."""
-
-    reader: Reader
-    rows: np.ndarray
-    labels: np.ndarray  # [rows, most labels], padded with -1
-
-    @classmethod
-    def of(cls, reader: Reader, classes: list[str], owner: str, rows: np.ndarray | None = None) -> "Split":
-        rows = usable_rows(reader.dataset) if rows is None else rows.astype(np.int64)
-        renumber = np.append(label_map(reader.dataset, classes, owner), -1)
-        return cls(reader, rows, renumber[reader.dataset.labels(rows)])
-
-    def take(self, which: np.ndarray) -> "Split":
-        return Split(self.reader, self.rows[which], self.labels[which])
-
-    def __len__(self) -> int:
-        return len(self.rows)
+from swinvit.recipe.schema import Address, Data, Recipe
 
 
 @dataclass(frozen=True)
 class Corpus:
     recipe: Recipe
-    reader: Reader
+    mixture: Mixture
     classes: list[str]
-    selection: Selection
-    order: order.Order
+    selections: list[Selection]  # one for each of the mixture's components
+    order: order.Lanes
     schedule: Schedule
-    val: Split | None
+    validation: list[Split]  # scored together
     # Both are for the run's record, so they are found only where the data is opened with its checks.
     contents: str | None = None  # None too where it would take reading a large data set for nothing else
     clean_against: Sequence[Guarded] = ()
 
     @property
-    def dataset(self) -> Dataset:
-        return self.reader.dataset
+    def excluded(self) -> list[int]:
+        """The rows that the exclusion lists name."""
+        rows = [each.excluded + first for each, first in zip(self.selections, self.mixture.first_rows)]
+        return list(np.concatenate(rows).tolist())
+
+    @property
+    def exclusion_digest(self) -> str | None:
+        return digest_of_rows(self.excluded) if any(selection.lists for selection in self.selections) else None
 
     def identity(self) -> dict[str, Any]:
         """What must not change under a run. Paths are left out, so that data can move."""
         return {
-            "data fingerprint": self.dataset.fingerprint,
+            "data fingerprint": self.mixture.fingerprint,
             "images": self.contents,
             "samples to train on": self.order.size,
             "class list": digest(self.classes),
-            "excluded samples": self.selection.exclusion_digest if self.selection.excluded else None,
+            "excluded samples": self.exclusion_digest if self.excluded else None,
             "order version": order.VERSION,
         }
 
+    def first_samples(self) -> tuple[Reader, np.ndarray]:
+        """Some training images to show: those of the first batch that come from the first source in it."""
+        component, _, rows = next(self.mixture.by_component(self.order.batches(0)[0]))
+        return component.reader, rows
+
     def check_cache(self, nodes: int) -> None:
-        cache, shards = self.reader.cache, self.dataset.shards
-        if shards and cache.serves(shards[0]):
-            sizes = list({shard.address: shard.size for shard in shards}.values())
-            needed = min(sum(sizes), 2 * -(-self.order.lanes // nodes) * max(sizes))
-            if needed > cache.max_bytes:
-                raise UserError(
-                    f"Each node's lanes keep up to {needed / 1e9:.3g} GB of shards in use, more than data.cache_gb. "
-                    "Raise it, use more nodes, or lower data.lanes."
-                )
+        readers = [component.reader for component in self.mixture.components if component.reader.uses_cache]
+        sizes = list({shard.address: shard.size for reader in readers for shard in reader.dataset.shards}.values())
+        needed = min(sum(sizes), 2 * -(-self.order.lanes // nodes) * max(sizes, default=0))
+        if readers and needed > readers[0].cache.max_bytes:
+            raise UserError(
+                f"Each node's lanes keep up to {needed / 1e9:.3g} GB of shards in use, more than data.cache_gb. "
+                "Raise it, use more nodes, or lower data.lanes."
+            )
 
 
-def _validation(recipe: Recipe, reader: Reader, classes: list[str], selection: Selection, check: bool) -> Split | None:
-    data = recipe.data
-    if selection.held_out is not None:
-        return Split.of(reader, classes, "data.train", selection.held_out)
-    address = data.val
-    if address is None and isinstance(data.train, str) and is_packed(Path(data.train) / HOLDOUT):
-        address = str(Path(data.train) / HOLDOUT)
-    if address is None or address == "none":
-        return None
-    dataset = open_dataset(address, "val", data.label_field, check=check, patience_minutes=data.patience_minutes)
-    return Split.of(Reader(dataset, reader.cache), classes, "data.train")
+def fields_in(data: Data) -> Fields:
+    return Fields(data.image_field, data.label_field, data.caption_field)
+
+
+def _open_training_data(data: Data, addresses: list[Address], check: bool) -> list[Dataset]:
+    if data.index and len(addresses) > 1:
+        raise UserError(
+            "data.index is the index of one data set. In a mixture, give each index's folder as its source."
+        )
+    index = Path(data.index).expanduser() if data.index else None
+    sources = [find_source(address, TRAIN, fields_in(data)) for address in addresses]
+    datasets = [open_source(source, index, check, data.patience_minutes) for source in sources]
+    if len({dataset.name for dataset in datasets}) < len(datasets):
+        raise UserError("data.train names a source twice. Name it once, and give it a larger share with data.weights.")
+    return datasets
+
+
+def _validation_sources(data: Data, addresses: list[Address]) -> list[Source]:
+    if data.val == "none":
+        return []
+    if data.val:
+        return [find_source(address, VAL, fields_in(data)) for address in sources_in(data.val)]
+    packs = [address for address in addresses if isinstance(address, str) and is_packed(Path(address) / VAL)]
+    return [find_layout(address, fields_in(data)).splits[VAL] for address in packs]
+
+
+def _validation(corpus: Corpus, addresses: list[Address], check: bool) -> list[Split]:
+    data, components = corpus.recipe.data, corpus.mixture.components
+    if data.holdout:
+        held_out = [(each.reader, selection.held_out) for each, selection in zip(components, corpus.selections)]
+        return [Split.of(reader, corpus.classes, "data.train", rows) for reader, rows in held_out]
+    splits = []
+    for source in _validation_sources(data, addresses):
+        dataset = open_source(source, None, check, data.patience_minutes)
+        require_no_doubt(dataset)
+        splits.append(Split.of(Reader(dataset, components[0].reader.cache), corpus.classes, "data.train"))
+    return splits
+
+
+def _order_of(recipe: Recipe, mixture: Mixture, selections: list[Selection]) -> order.Lanes:
+    data, settings = recipe.data, (recipe.train.batch_size, recipe.train.seed, recipe.data.lanes, recipe.data.window_mb)
+    if len(selections) == 1:
+        return order.Order(mixture.datasets[0], selections[0].kept, *settings)
+    parts = list(zip(mixture.datasets, selections, mixture.first_rows.tolist()))
+    if data.weights:
+        sources = [Weighted(each, own.kept, first, weight) for (each, own, first), weight in zip(parts, data.weights)]
+        return WeightedOrder(sources, *settings)
+    if all(selection.kept is None for selection in selections):
+        return order.Order(mixture, None, *settings)
+    kept = [(np.arange(len(each)) if own.kept is None else own.kept) + first for each, own, first in parts]
+    return order.Order(mixture, np.concatenate(kept).astype(np.uint32), *settings)
+
+
+def _require_each_mixes(corpus: Corpus) -> None:
+    """Each source is judged at its share of a batch."""
+    recipe, datasets = corpus.recipe, corpus.mixture.datasets
+    sizes = np.array([len(each if own.kept is None else own.kept) for each, own in zip(datasets, corpus.selections)])
+    weights = np.array(recipe.data.weights or sizes)
+    quotas = np.round(weights / weights.sum() * recipe.train.batch_size).astype(int).clip(1, sizes)
+    for dataset, selection, quota in zip(datasets, corpus.selections, quotas.tolist()):
+        lanes = max(1, recipe.data.lanes * quota // recipe.train.batch_size)
+        own = order.Order(dataset, selection.kept, quota, recipe.train.seed, lanes, recipe.data.window_mb)
+        require_mixing(dataset, own, recipe.mixes)
+
+
+def _evidence_for(reader: Reader, selection: Selection) -> tuple[str | None, list[Guarded]]:
+    """A list makes the data clean only if the data still has the images that were scanned."""
+    evidence = {each.path: each.evidence for each in selection.lists if each.evidence}
+    contents = Contents(reader).read() if evidence else Contents(reader).if_cheap()
+    for path in evidence:
+        if evidence[path].contents != contents:
+            raise other_data(path, reader.dataset)
+    return contents, [test for each in evidence.values() for test in each.guarded]
 
 
 def _with_evidence(corpus: Corpus) -> Corpus:
-    """A list makes the data clean only if the data still has the images that were scanned."""
-    evidence = {each.path: each.evidence for each in corpus.selection.lists if each.evidence}
-    contents = Contents(corpus.reader).read() if evidence else Contents(corpus.reader).if_cheap()
-    for path in evidence:
-        if evidence[path].contents != contents:
-            raise other_data(path, corpus.dataset)
-    return replace(corpus, contents=contents, clean_against=[t for each in evidence.values() for t in each.guarded])
+    """A mixture is clean only against what all of its sources are."""
+    readers = [component.reader for component in corpus.mixture.components]
+    contents, guarded = zip(*map(_evidence_for, readers, corpus.selections))
+    in_all = set.intersection(*({test.contents for test in tests} for tests in guarded))
+    joined = contents[0] if len(contents) == 1 else digest(contents) if all(contents) else None
+    return replace(corpus, contents=joined, clean_against=[test for test in guarded[0] if test.contents in in_all])
+
+
+def _require_captions(data: Data, datasets: list[Dataset]) -> None:
+    for dataset in datasets:
+        if dataset.captions is None:
+            seen = f" Its samples also have {', '.join(dataset.unused_fields)}." if dataset.unused_fields else ""
+            raise UserError(
+                f"{dataset.name} has no .txt members or other captions, which train.objective=caption needs.{seen} "
+                f"Name their field with {option_for('caption')}."
+            )
+    if data.val or data.holdout:
+        raise UserError("Captioning has no validation top-1. Unset data.val and data.holdout, and use transfer.tasks.")
+
+
+def _labelled_mixture(data: Data, readers: list[Reader]) -> tuple[Mixture, list[str]]:
+    datasets = [reader.dataset for reader in readers]
+    for dataset in datasets:
+        require_no_doubt(dataset)
+    classes = joined_classes(datasets, data.classes)
+    if len(readers) > 1:
+        return Mixture([Component(reader, renumbering(reader.dataset, classes)) for reader in readers]), classes
+    require_real_classes(datasets[0], are_known=bool(data.classes))
+    return Mixture([Component(readers[0])]), classes
 
 
 def open_corpus(recipe: Recipe, check: bool = True) -> Corpus:
     """`check` can be spared where another rank has opened the same data with it."""
-    data, captions = recipe.data, recipe.train.objective == "caption"
+    data, has_labels = recipe.data, recipe.train.objective != "caption"
     if data.train is None:
         raise UserError("The recipe names no data. Pass data.train=<packed folder, shards or class folders>.")
-    exclusion_lists(data)  # refused at once, before any slow indexing
-    dataset = open_dataset(data.train, "train", data.label_field, data.index, check, data.patience_minutes)
-    if captions and dataset.captions is None:
-        raise UserError(f"{dataset.name} has no .txt members, which train.objective=caption needs.")
-    if captions and (data.val or data.holdout):
-        raise UserError("Captioning has no validation top-1. Unset data.val and data.holdout, and use transfer.tasks.")
-    classes = [] if captions else training_classes(dataset, data.classes)
-    reader, selection = Reader(dataset, ShardCache.of(data)), select(dataset, data)
-    lanes = order.Order(dataset, selection.kept, recipe.train.batch_size, recipe.train.seed, data.lanes, data.window_mb)
-    if check and not captions:
-        require_mixing(dataset, lanes, recipe.mixes)
-    val = None if captions else _validation(recipe, reader, classes, selection, check)
-    corpus = Corpus(recipe, reader, classes, selection, lanes, Schedule(recipe, lanes.steps_per_epoch), val)
+    paths = exclusion_lists(data)  # refused at once, before any slow indexing
+    addresses = sources_in(data.train, data.weights)
+    datasets = _open_training_data(data, addresses, check)
+    readers = [Reader(dataset, ShardCache.of(data)) for dataset in datasets]
+    if has_labels:
+        mixture, classes = _labelled_mixture(data, readers)
+    else:
+        _require_captions(data, datasets)
+        mixture, classes = Mixture(list(map(Component, readers))), []
+
+    selections = [select(each, data, lists) for each, lists in zip(datasets, exclusions_by_source(datasets, paths))]
+    lanes = _order_of(recipe, mixture, selections)
+    corpus = Corpus(recipe, mixture, classes, selections, lanes, Schedule(recipe, lanes.steps_per_epoch), [])
+    if has_labels and check:
+        _require_each_mixes(corpus)
+        if not data.classes:
+            warn_of_numbers_from_several_places(datasets[0], addresses[0])
+    if has_labels:
+        corpus = replace(corpus, validation=_validation(corpus, addresses, check))
     return _with_evidence(corpus) if check else corpus

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from swinvit.data.decode import Box, decode, decode_box
+from swinvit.data.deep import ValueRange, scaling_for
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.recipe.schema import Augment
 
@@ -41,15 +42,19 @@ def random_box(augment: Augment, draws: list[float], height: int, width: int) ->
     return int(draws[0] * (height - tall + 1)), int(draws[1] * (width - wide + 1)), tall, wide
 
 
-def training_crop(data: bytes, augment: Augment, draws: list[float], size: int) -> np.ndarray:
+def training_crop(
+    data: bytes, augment: Augment, draws: list[float], size: int, value_range: ValueRange | None = None
+) -> np.ndarray:
     """[3, size, size], as a view that the caller's copy into its batch makes contiguous."""
-    pixels = resize(decode_box(data, partial(random_box, augment, draws), size), size, size).transpose(2, 0, 1)
+    box = decode_box(data, partial(random_box, augment, draws), size, scaling_for(value_range))
+    pixels = resize(box, size, size).transpose(2, 0, 1)
     return pixels[..., ::-1] if augment.flip and draws[-1] < 0.5 else pixels
 
 
 def evaluation_crop(data: bytes, inputs: Preprocessing) -> np.ndarray:
     """[3, size, size]. Decoded at full size, with torchvision's rounding, so that scores equal those published."""
-    pixels, size, short = decode(data), inputs.size, int(inputs.size / inputs.crop + 1e-6)
+    pixels = decode(data, scaling=scaling_for(inputs.value_range))
+    size, short = inputs.size, int(inputs.size / inputs.crop + 1e-6)
     height, width = pixels.shape[:2]
     if max(height, width) > 64 * min(height, width) and not inputs.squash:  # most of it would be resized for nothing
         keep = 8 * min(height, width)

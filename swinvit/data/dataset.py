@@ -87,6 +87,9 @@ class Dataset:
     unlabelled: int = 0
     image_bytes: int = 0
     file_stamps: np.ndarray = field(default_factory=lambda: np.empty(0, FILE_STAMP))  # of each loose file
+    unused_fields: list[str] = field(default_factory=list)  # of its samples, which are not read
+    other_files: dict[str, int] = field(default_factory=dict)  # how many of each suffix lie among its loose images
+    doubt: str | None = None  # why its subfolders may not be its classes
 
     def __len__(self) -> int:
         return len(self.samples)

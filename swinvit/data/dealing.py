@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from swinvit.data.order import Order
+from swinvit.data.order import Lanes
 from swinvit.data.randomness import key
 
 
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 class Hand:
     """What one of a rank's workers is dealt."""
 
-    order: Order
+    order: Lanes
     positions: range  # the rank's
     worker: int = 0
     workers: int = 1

@@ -2,13 +2,15 @@
 
 The format is told by content. EXIF orientation is applied, transparency is laid over white, and colour profiles and
 gamma are ignored. Ordinary JPEGs go to libjpeg-turbo; everything else, and any JPEG it complains of, to Pillow.
+An image with more than 8 bits is stretched over its own range, unless a `scaling` gives the data set's.
 """
 
 import io
 import re
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ import simplejpeg
 from PIL import Image, ImageOps
 
 from swinvit.data.dataset import MAX_IMAGE_BYTES
+from swinvit.data.deep import Scaling, deep_values, is_deep, own_range, to_eight_bits
 
 MAX_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
@@ -94,22 +97,46 @@ def unwrapped(data: bytes) -> bytes:
         raise BadImage(f"broken gzip: {error}") from None
 
 
-def _pillow(data: bytes) -> Image.Image:
+def _open(data: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(unwrapped(data)), formats=_FORMATS)
+    _check_pixels(image.height, image.width)
+    return image
+
+
+@contextmanager
+def _as_bad_image(data: bytes) -> Iterator[None]:
     try:
-        image: Image.Image = Image.open(io.BytesIO(unwrapped(data)), formats=_FORMATS)
-        _check_pixels(image.height, image.width)
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            values = np.asarray(image)
-            grey = (values >> 8).clip(0, 255)
-            image = Image.fromarray(np.where(values == image.info.get("transparency", -1), 255, grey).astype(np.uint8))
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        yield
     except Image.UnidentifiedImageError:
         raise BadImage("not an image" if data else "an empty file") from None
     except Exception as error:  # Pillow's plug-ins raise all kinds on damaged files
         raise BadImage(str(error)) from None
+
+
+def _from_deep(data: bytes, scaling: Scaling) -> Image.Image:
+    values, opacity = deep_values(unwrapped(data))
+    colours = np.broadcast_to(to_eight_bits(values, scaling(values)), (*values.shape[:2], 3))
+    image = Image.fromarray(np.ascontiguousarray(colours))
+    if opacity is not None:
+        image.putalpha(Image.fromarray(opacity.astype(np.uint8)))
+    return image
+
+
+def _pillow(data: bytes, scaling: Scaling = own_range) -> Image.Image:
+    with _as_bad_image(data):
+        image = _open(data)
+        image = _from_deep(data, scaling) if is_deep(image) else ImageOps.exif_transpose(image)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return image.convert("RGB")
+
+
+def values_if_deep(data: bytes) -> np.ndarray | None:
+    """The stored values [H, W, channels] of an image with more than 8 bits."""
+    if data.startswith(b"\xff\xd8"):
+        return None
+    with _as_bad_image(data):
+        return deep_values(unwrapped(data))[0] if is_deep(_open(data)) else None
 
 
 def _shrink_for(side: int, at_least: int) -> int:
@@ -117,13 +144,13 @@ def _shrink_for(side: int, at_least: int) -> int:
     return next((shrink for shrink in (8, 4, 2) if side >= shrink * at_least), 1)
 
 
-def decode(data: bytes, short_side: int | None = None, grey: bool = False) -> np.ndarray:
+def decode(data: bytes, short_side: int | None = None, grey: bool = False, scaling: Scaling = own_range) -> np.ndarray:
     """[H, W, 3], or [H, W] if grey. With `short_side`, it may come smaller than it is, but not below that."""
     if jpeg := _ordinary_jpeg(data):
         shrink = _shrink_for(min(jpeg.height, jpeg.width), short_side) if short_side else 1
         if (pixels := _turbo(data, jpeg, shrink, jpeg.height, "GRAY" if grey else "RGB")) is not None:
             return pixels[..., 0] if grey else pixels
-    image = _pillow(data)
+    image = _pillow(data, scaling)
     return np.array(image.convert("L") if grey else image)
 
 
@@ -143,7 +170,7 @@ def glance(data: bytes, short_side: int) -> Glance:
     return Glance(np.array(image.convert("L")), np.asarray(image.crop((0, 0, image.width, 1)))[0], image.height)
 
 
-def decode_box(data: bytes, choose: Callable[[int, int], Box], size: int) -> np.ndarray:
+def decode_box(data: bytes, choose: Callable[[int, int], Box], size: int, scaling: Scaling = own_range) -> np.ndarray:
     """The box that `choose(height, width)` picks, decoding no more than a `size` by `size` result needs."""
     if jpeg := _ordinary_jpeg(data):
         top, left, height, width = choose(jpeg.height, jpeg.width)
@@ -153,7 +180,7 @@ def decode_box(data: bytes, choose: Callable[[int, int], Box], size: int) -> np.
                 (edge + shrink // 2) // shrink for edge in (top, left, top + height, left + width)
             )
             return pixels[top:bottom, left:right]
-    pixels = np.array(_pillow(data))
+    pixels = np.array(_pillow(data, scaling))
     top, left, height, width = choose(*pixels.shape[:2])
     return pixels[top : top + height, left : left + width]
 
@@ -165,7 +192,7 @@ def describe(data: bytes) -> tuple[str, int, int]:
     ) is not None:
         return "JPEG", jpeg.height, jpeg.width
     image = _pillow(data)
-    return Image.open(io.BytesIO(unwrapped(data)), formats=_FORMATS).format or "", image.height, image.width
+    return _open(data).format or "", image.height, image.width
 
 
 def stored_size(data: bytes) -> tuple[int, int]:

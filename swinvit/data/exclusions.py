@@ -6,6 +6,7 @@ lines and the samples that follow. So a list that was cut or edited still exclud
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -67,7 +68,7 @@ def exclusion_text(dataset: Dataset, rows: Sequence[int], evidence: Evidence | N
 def other_data(path: Path, dataset: Dataset) -> UserError:
     return UserError(
         f"{path} was made for other data than {dataset.name} holds now, so it would not make this data clean. "
-        "Run `swinvit dedup` on it."
+        "Its images, their labels or their names differ. Run `swinvit dedup` on it."
     )
 
 
@@ -118,3 +119,26 @@ def read_exclusions(dataset: Dataset, path: Path) -> Exclusions:
             "choice into a second list."
         )
     return Exclusions(path, rows, evidence)
+
+
+def _in_one_of(datasets: Sequence[Dataset], path: Path) -> tuple[int, Exclusions]:
+    """A list of dedup's says which source it is for. One of the user's has to fit only one."""
+    fitting = {}
+    for number, dataset in enumerate(datasets):
+        with suppress(UserError):
+            fitting[number] = read_exclusions(dataset, path)
+    if not fitting:
+        read_text(path, errors="surrogateescape")  # a file that cannot be read has a better message of its own
+        names = ", ".join(dataset.name for dataset in datasets)
+        raise UserError(f"{path} fits none of {names}. Give each its own list: run `swinvit dedup` on each by itself.")
+    if len(fitting) > 1 and any(found.rows for found in fitting.values()):
+        choices = " or ".join(f"`{SCANNED}{datasets[n].fingerprint}` for {datasets[n].name}" for n in fitting)
+        raise UserError(f"The keys in {path} fit several sources. Begin it with the line {choices}.")
+    return next(iter(fitting.items()))
+
+
+def exclusions_by_source(datasets: Sequence[Dataset], paths: Sequence[Path]) -> list[list[Exclusions]]:
+    if len(datasets) == 1:
+        return [[read_exclusions(datasets[0], path) for path in paths]]
+    found = [_in_one_of(datasets, path) for path in paths]
+    return [[each for owner, each in found if owner == number] for number in range(len(datasets))]

@@ -1,11 +1,9 @@
-"""Data sets whose images are files of their own: class folders, and lists of paths with labels."""
+"""Data sets whose images are files of their own, such as class folders."""
 
-import csv
 import os
-import re
-import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +11,12 @@ import numpy as np
 from swinvit.console import track
 from swinvit.data.classes import sort_classes
 from swinvit.data.dataset import FILE_STAMP, IMAGE_EXTENSIONS, SAMPLE, SKIPPED, UNLABELLED, Dataset, Strings, key_hash
+from swinvit.data.split_names import role_within
 from swinvit.errors import UserError
-from swinvit.files import digest, read_lines
+from swinvit.files import digest
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt")
 IMAGE_SUFFIXES = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
-SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
-SPLITS = {name for names in SPLIT_NAMES.values() for name in names}
-_IMAGE = rf"\.(?:{'|'.join(IMAGE_EXTENSIONS)})"
-_ROW = re.compile(rf"""\s*("?)(.*?{_IMAGE})\s*\1\s*(?:([,;\t|]|\s)\s*(.*))?""", re.IGNORECASE)
+HIDDEN = (".", "__MACOSX")
 
 
 def short_key(name: str, folders: int = 0) -> str:
@@ -52,7 +47,8 @@ def longer_keys(names: Iterable[str], name_at: Callable[[int], str]) -> dict[int
     return keys
 
 
-def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: list[str] | None) -> Dataset:
+def from_files(name: str, paths: Sequence[str], labels: Sequence[Sequence[int]], classes: list[str] | None) -> Dataset:
+    """`labels` has a list for each image."""
     if not paths:
         raise UserError(f"{name} holds no image or shard. Images end in {', '.join(IMAGE_EXTENSIONS)}; shards in tar.")
     root = len(os.path.commonpath([os.path.dirname(min(paths)), os.path.dirname(max(paths))]).rstrip("/")) + 1
@@ -60,7 +56,9 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
     longer = longer_keys(stems, stems.__getitem__)
     keys = [longer.get(row) or short_key(stem) for row, stem in enumerate(stems)]
     samples = np.zeros(len(paths), SAMPLE)
-    samples["key_hash"], samples["label"] = np.fromiter(map(key_hash, keys), np.uint64), labels
+    samples["key_hash"] = np.fromiter(map(key_hash, keys), np.uint64)
+    samples["label"] = [own[0] if own else UNLABELLED for own in labels]
+    extra = np.array([(row, label) for row, own in enumerate(labels) for label in own[1:]], np.int64).reshape(-1, 2)
     try:
         found = map(os.stat, track(paths, f"Checking the files of {name}", len(paths)))
         stamps = np.fromiter(((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in found), FILE_STAMP)
@@ -69,12 +67,13 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
     samples["size"] = np.minimum(stamps["size"], 2**32 - 1)
     return Dataset(
         name,
-        digest(samples.tobytes(), classes),
+        digest(samples.tobytes(), classes, extra.tobytes()),
         samples,
         Strings.of(keys),
-        np.bincount(samples["label"][samples["label"] >= 0]),
+        np.bincount(samples["label"][samples["label"] >= 0], minlength=extra[:, 1].max(initial=-1) + 1),
         classes,
         files=Strings.of(paths),
+        extra_labels=extra,
         skipped=int((samples["label"] == SKIPPED).sum()),
         unlabelled=int((samples["label"] == UNLABELLED).sum()),
         image_bytes=int(samples["size"].sum(dtype=np.int64)),
@@ -82,78 +81,85 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[int], classes: 
     )
 
 
-def _images_under(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
-    if (real := os.path.realpath(folder)) in above:
-        raise UserError(f"{folder} is a link to a folder above it. Remove the link.")
-    found, entries = [], sorted(os.scandir(folder), key=lambda entry: entry.name)
-    for entry in entries if above else track(entries, f"Listing {folder}", len(entries)):
-        if entry.name.startswith((".", "__MACOSX")):
-            continue
-        if entry.is_dir():
-            found += _images_under(entry.path, above | {real})
-        elif entry.name.rpartition(".")[2].lower() in IMAGE_EXTENSIONS:
-            found.append(entry.path)
-    return found
+def from_named_files(name: str, images: Sequence[tuple[Path, str]]) -> Dataset:
+    """Each image comes with the name of its class."""
+    classes = sort_classes(label for _, label in images)
+    number = {label: [number] for number, label in enumerate(classes)}
+    return from_files(name, [str(path) for path, _ in images], [number[label] for _, label in images], classes)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The visible ones, sorted. None, for a file."""
+    if not folder.is_dir():
+        return []
+    with os.scandir(folder) as entries:
+        return sorted(Path(entry.path) for entry in entries if entry.is_dir() and not entry.name.startswith(HIDDEN))
+
+
+def holds_images(folder: Path) -> bool:
+    """Itself, and not in a subfolder."""
+    if not folder.is_dir():
+        return False
+    with os.scandir(folder) as entries:
+        return any(entry.name.lower().endswith(IMAGE_SUFFIXES) and entry.name[0] != "." for entry in entries)
 
 
 def first_file_under(folder: Path, suffixes: tuple[str, ...]) -> Path | None:
     """Any visible file with one of those endings, at any depth."""
     for parent, inner, names in os.walk(folder, followlinks=True):
-        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
+        inner[:] = sorted(name for name in inner if not name.startswith(HIDDEN))
         for name in names:
             if name.lower().endswith(suffixes) and not name.startswith("."):
                 return Path(parent, name)
     return None
 
 
+def _images_under(folder: str, others: Counter[str], above: frozenset[str] = frozenset()) -> list[str]:
+    """Counts the suffixes of all other files in `others`."""
+    real = os.path.realpath(folder)
+    if real in above:
+        raise UserError(f"{folder} is a link to a folder above it. Remove the link.")
+    found, entries = [], sorted(os.scandir(folder), key=lambda entry: entry.name)
+    for entry in entries if above else track(entries, f"Listing {folder}", len(entries)):
+        if entry.name.startswith(HIDDEN):
+            continue
+        _, dot, suffix = entry.name.lower().rpartition(".")
+        if entry.is_dir():
+            found += _images_under(entry.path, others, above | {real})
+        elif suffix in IMAGE_EXTENSIONS:
+            found.append(entry.path)
+        elif dot:
+            others[suffix] += 1
+    return found
+
+
+def _doubt_about(parents: Iterable[str]) -> str | None:
+    """Given the folders that hold images, relative to the data set's. A class may have subfolders of its own."""
+    inner = defaultdict(set)
+    for parent in parents:
+        top, _, below = parent.partition("/")
+        if below:
+            inner[top].add(below.rpartition("/")[2])
+    nested = {top: names for top, names in sorted(inner.items()) if len(names) > 1}
+    if split := next(filter(role_within, nested), None):
+        return f"{split} looks like a split that has class folders of its own"
+    uses = Counter(name for names in nested.values() for name in names)
+    shared = sorted(name for name, count in uses.items() if count > 1 and not name.isdecimal())
+    if len(shared) > 1 or (len(nested) > 1 and len(set(map(frozenset, nested.values()))) == 1):
+        return f"several of its subfolders hold the same folders, such as {(shared or sorted(uses))[0]}"
+    if len(nested) == 1 and len({parent.partition("/")[0] for parent in parents}) <= 2:
+        return f"{next(iter(nested))} holds folders of images itself"
+    return None
+
+
 def from_folder(folder: Path) -> Dataset:
-    """Each subfolder is a class. Images outside any have no label, and neither have those under train/ and test/."""
-    paths = _images_under(str(folder))
-    tops = [path[len(str(folder)) + 1 :].rpartition("/")[0].partition("/")[0] for path in paths]
-    classes = sort_classes(set(tops) - {""})
-    nested = any(path.count("/") > str(folder).count("/") + 2 for path in paths)
-    if classes and {name.lower() for name in classes} <= SPLITS and (nested or len(classes) > 1):
-        classes = []
-    number = {name: label for label, name in enumerate(classes)}
-    return from_files(str(folder), paths, [number.get(top, UNLABELLED) for top in tops], classes or None)
-
-
-def read_list(path: Path) -> tuple[list[str], list[str]]:
-    """The paths and labels of `path,label` lines, with a comma, semicolon, tab or space between the two."""
-    paths, labels, headings = list[str](), list[str](), 0
-    for number, line in read_lines(path):
-        if not line.strip(',;\t| "') or (line.startswith("#") and not _ROW.fullmatch(line)):
-            continue
-        if not (row := _ROW.fullmatch(line.lstrip(",;\t"))):
-            if paths or (headings := headings + 1) > 3:
-                raise UserError(f"{path}, line {number}: {line[:80]!r} is not an image's path followed by its label.")
-            continue
-        separator = row[3] if row[3] and row[3] != " " else "\t"
-        cells = [cell.strip() for cell in next(csv.reader([row[4] or ""], delimiter=separator), []) if cell.strip()]
-        if len(cells) > 1:
-            raise UserError(f"{path}, line {number}: more than a path and a label. Keep those two columns.")
-        name = row[2].replace('""', '"') if row[1] else row[2]
-        file = os.path.join(path.parent, name)
-        paths.append(os.path.normpath(file if "\\" not in name or os.path.exists(file) else file.replace("\\", "/")))
-        if not cells and re.search(r"[,;\t]", name) and not os.path.exists(paths[-1]):
-            raise UserError(
-                f"{path}, line {number}: the image's path must be the first column, and its label the second."
-            )
-        labels.append(cells[0] if cells else "")
-    if not paths:
-        raise UserError(f"{path} lists no image. Write one `path,label` a line.")
-    return paths, labels
-
-
-def from_list(path: Path) -> Dataset:
-    paths, labels = read_list(path)
-    given = set(labels) - {""}
-    if all(re.fullmatch(r"-1|\d{1,7}", label) for label in (re.sub(r"[.,]0+$", "", label) for label in given)):
-        number, classes = {label: int(re.sub(r"[.,]0+$", "", label)) for label in given}, None
-    else:
-        classes, spellings = sort_classes(given), dict[str, str]()
-        for name in classes:
-            if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)) != name:
-                raise UserError(f"{path} has both {other!r} and {name!r} as labels. Spell each class one way.")
-        number = {name: label for label, name in enumerate(classes)}
-    return from_files(str(path), paths, [number.get(label, UNLABELLED) for label in labels], classes)
+    """Each subfolder is a class. Images outside any have no label."""
+    others = Counter[str]()
+    paths = _images_under(str(folder), others)
+    start = len(str(folder)) + 1
+    parents = [path[start:].rpartition("/")[0] for path in paths]
+    tops = {parent: parent.partition("/")[0] for parent in set(parents)}
+    classes = sort_classes(set(tops.values()) - {""})
+    number = {name: [label] for label, name in enumerate(classes)}
+    dataset = from_files(str(folder), paths, [number.get(tops[parent], []) for parent in parents], classes or None)
+    return replace(dataset, other_files=dict(others), doubt=_doubt_about(list(tops)))

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from numpy.typing import DTypeLike
 
 from swinvit.console import track
 from swinvit.data.addresses import REDACTED, SCHEMES, is_remote, redact
-from swinvit.data.classes import check_range, class_list_beside, list_digest, sort_classes
+from swinvit.data.classes import check_range, classes_beside, lists_digest, sort_classes
 from swinvit.data.dataset import SAMPLE, SKIPPED, UNLABELLED, Dataset, Shard, Strings
-from swinvit.data.scan import Scan
+from swinvit.data.fields import Fields, option_for
+from swinvit.data.scan import MAX_UNUSED_FIELDS, Scan
 from swinvit.errors import UserError
 from swinvit.files import checksum, digest, read_json, write_json
 from swinvit.outputs import Format, Output
@@ -50,7 +51,7 @@ def write_part(path: Path, shard: Shard, scan: Scan) -> None:
     facts = {"size": shard.size, "mtime_ns": shard.mtime_ns, "samples": len(scan.rows), "digest": scan.digest}
     facts |= {"images": shard.images, "version": shard.version, "checksum": shard.checksum}
     head = {"shard": facts, "names": scan.names, "keys": len(keys.text), "captions": len(captions.text)}
-    head["extra_labels"] = scan.extra_labels
+    head |= {"extra_labels": scan.extra_labels, "unused_fields": sorted(scan.unused_fields)}
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(json.dumps(head).encode() + b"\n")
         for array in (scan.samples, keys.ends, keys.text, captions.ends, captions.text):
@@ -89,22 +90,68 @@ def _new_column(path: Path, dtype: DTypeLike, length: int) -> np.memmap:
     return column
 
 
+@dataclass(frozen=True)
+class _Numbering:
+    classes: list[str] | None
+    of_shards: list[list[str] | None]  # the names of a shard's own numbers, where those are not the index's
+
+
+def _numbering(shards: Sequence[Shard], heads: list[dict[str, Any]], classes: list[str] | None) -> _Numbering:
+    """Shards that name their labels, or that have different class lists beside them, are joined by name."""
+    beside = [classes] * len(shards) if classes else classes_beside([shard.address for shard in shards])
+    distinct = {id(names): names for names in beside}.values()
+    agree = all(names == beside[0] for names in distinct)
+    of_shards = [head["names"] or (None if agree else names) for head, names in zip(heads, beside)]
+    named = {name for names in {id(names): names for names in of_shards}.values() for name in names or []}
+    classes = beside[0] if agree else None
+    if named and not (classes and named <= set(classes)):
+        classes = sort_classes(named)
+    return _Numbering(classes, of_shards)
+
+
+def _renumber(shard: Shard, labels: np.ndarray, own: list[str], number: dict[str, int]) -> np.ndarray:
+    if labels.max(initial=0) >= len(own):
+        raise UserError(f"{shard.name} has the label {labels.max()}, but the list beside it only {len(own)} classes.")
+    renumber = np.array([number[name] for name in own])
+    return np.where(labels < 0, labels, renumber[labels.clip(0)])
+
+
+def _require_images(shards: Sequence[Shard], total: int, unused_fields: list[str]) -> None:
+    if not total and unused_fields:
+        raise UserError(
+            f"{shards[0].name} and the other shards hold 0 images. Their samples have the fields "
+            f"{', '.join(unused_fields)}. Name the image with {option_for('image')}, and a label or caption with "
+            "--label-field or --caption-field."
+        )
+    if not 0 < total <= MAX_SAMPLES:
+        raise UserError(f"{shards[0].name} and the other shards hold {total:,} images; 1 to {MAX_SAMPLES:,} will do.")
+
+
+def fields_of(folder: Path) -> Fields:
+    """Those that an index was made with."""
+    manifest = read_json(folder / MANIFEST, VERSION)
+    named = manifest.get("image_field"), manifest["label_field"], manifest.get("caption_field")
+    return Fields(*named, usual_names_only="unused_fields" not in manifest)
+
+
 def merge_parts(
     shards: Sequence[Shard],
     parts: Sequence[Path],
     folder: Path,
     classes: list[str] | None,
-    label_field: str | None,
+    fields: Fields,
     classes_given: bool = False,
 ) -> None:
-    """`classes` names the labels where the shards hold numbers. Unless given, they follow the list beside those."""
+    """`classes` names the labels where the shards hold numbers. Without it, the lists beside the shards do."""
     heads = [part_head(part) for part in parts]
     shards = [replace(shard, **head["shard"]) for shard, head in zip(shards, heads)]
     total = sum(shard.samples for shard in shards)
-    if not 0 < total <= MAX_SAMPLES:
-        raise UserError(f"{shards[0].name} and the other shards hold {total:,} images; 1 to {MAX_SAMPLES:,} will do.")
-    if named := {name for head in heads for name in head["names"]}:
-        classes = classes if classes and named <= set(classes) else sort_classes(named)
+    unused_fields = sorted({name for head in heads for name in head.get("unused_fields", [])})[:MAX_UNUSED_FIELDS]
+    _require_images(shards, total, unused_fields)
+    numbering = _numbering(shards, heads, classes)
+    classes, is_joined = numbering.classes, any(numbering.of_shards)
+    # A scan's digest covers the names in its shard, but not those beside it.
+    lists = [own for own, head in zip(numbering.of_shards, heads) if own and not head["names"]]
     number = {name: label for label, name in enumerate(classes or [])}
     counts, extra_labels, image_bytes = np.zeros(2, np.int64), [], 0
 
@@ -119,15 +166,17 @@ def merge_parts(
             if (size := sum(head[column] for head in heads))
         }
         row = 0
-        for shard, head, part in track(zip(shards, heads, parts), "Merging the index", len(parts)):
+        each = zip(shards, heads, parts, numbering.of_shards)
+        for shard, head, part, own in track(each, "Merging the index", len(parts)):
             samples, strings = _read_part(part)
-            extra, labelled = np.array(head["extra_labels"], np.int64).reshape(-1, 2), samples["label"] >= 0
-            if head["names"]:
-                renumber = np.array([number[name] for name in head["names"]])
-                samples["label"][labelled], extra[:, 1] = renumber[samples["label"][labelled]], renumber[extra[:, 1]]
-            elif named and labelled.any():
+            extra = np.array(head["extra_labels"], np.int64).reshape(-1, 2)
+            if own:
+                samples["label"] = _renumber(shard, samples["label"], own, number)
+                extra[:, 1] = _renumber(shard, extra[:, 1], own, number)
+            elif is_joined and (samples["label"] >= 0).any():
                 raise UserError(
-                    f"{shard.name} has numbers for labels, while other shards have names. Index them apart."
+                    f"{shard.name} has numbers for labels, while other shards have names, so their classes cannot be "
+                    "joined. Put a classes.txt beside it, or index them apart."
                 )
             table[row : row + len(samples)] = samples
             for column, merged in columns.items():
@@ -142,16 +191,19 @@ def merge_parts(
         np.save(partial / "extra_labels.npy", np.concatenate(extra_labels))
         manifest = {
             "version": VERSION,
-            "fingerprint": digest([shard.digest for shard in shards], classes),
+            "fingerprint": digest([shard.digest for shard in shards], classes, *lists),
             "samples": total,
             "skipped": int(counts[SKIPPED + 2]),
             "unlabelled": int(counts[UNLABELLED + 2]),
             "image_bytes": image_bytes,
-            "label_field": label_field,
+            "image_field": fields.image,
+            "label_field": fields.label,
+            "caption_field": fields.caption,
+            "unused_fields": unused_fields,
             "columns": list(columns),
             "classes": classes,
             "classes_given": classes_given,
-            "class_list": None if classes_given else list_digest(class_list_beside(shards[0].address)),
+            "class_list": None if classes_given else lists_digest([shard.address for shard in shards]),
             "class_counts": counts[2:].tolist(),
             "shards": [asdict(shard) | {"address": _stored_address(shard, folder)} for shard in shards],
         }
@@ -217,6 +269,7 @@ def read_index(folder: Path, name: str, addresses: Sequence[str] | None = None, 
             skipped=manifest["skipped"],
             unlabelled=manifest["unlabelled"],
             image_bytes=manifest["image_bytes"],
+            unused_fields=manifest.get("unused_fields", []),
         )
     except UserError:
         raise

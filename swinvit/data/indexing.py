@@ -10,10 +10,10 @@ from pathlib import Path
 import xxhash
 
 from swinvit.data.addresses import is_remote, shard_name, without_secrets
-from swinvit.data.classes import classes_beside
 from swinvit.data.contents import THREADS
 from swinvit.data.dataset import Shard, digest_of_images
 from swinvit.data.download import PATIENCE_MINUTES, download, probe
+from swinvit.data.fields import Fields
 from swinvit.data.index import INDEX, PARTS, merge_parts, part_head, write_part
 from swinvit.data.scan import Scan, inner_tars, scan_shard
 from swinvit.disks import cache_home
@@ -26,18 +26,18 @@ from swinvit.processes import ArrayTask, parallel_map
 MAX_OUTER_TARS = 16
 
 
-def places(addresses: Sequence[str], label_field: str | None) -> list[Path]:
+def places(addresses: Sequence[str], fields: Fields) -> list[Path]:
     """Where these shards' index may be: beside them, or in the user's cache."""
-    found = [cache_home() / "index" / digest(list(map(without_secrets, addresses)), label_field)]
+    found = [cache_home() / "index" / digest(list(map(without_secrets, addresses)), *fields.key())]
     parents = {os.path.dirname(address) for address in addresses}
     if len(parents) == 1 and not is_remote(addresses[0]):
-        name = digest([os.path.basename(address) for address in addresses], label_field)
+        name = digest([os.path.basename(address) for address in addresses], *fields.key())
         found.insert(0, Path(parents.pop()) / ".swinvit-index" / name)
     return found
 
 
-def default_place(addresses: Sequence[str], label_field: str | None) -> Path:
-    *beside, cached = places(addresses, label_field)
+def default_place(addresses: Sequence[str], fields: Fields) -> Path:
+    *beside, cached = places(addresses, fields)
     writable = beside and os.access(folder := beside[0].parents[1], os.W_OK) and folder.stat().st_mode & 0o222
     return beside[0] if writable else cached
 
@@ -79,15 +79,15 @@ def stamps_of(addresses: Sequence[str], patience_minutes: float = PATIENCE_MINUT
     return [(shard.size, shard.mtime_ns, shard.version) for shard in shards]
 
 
-def scan(shard: Shard, label_field: str | None, patience_minutes: float = PATIENCE_MINUTES) -> tuple[Shard, Scan]:
+def scan(shard: Shard, fields: Fields, patience_minutes: float = PATIENCE_MINUTES) -> tuple[Shard, Scan]:
     """A remote shard has to be fetched whole, so its bytes are checksummed too."""
     shard = stamped(Shard(shard.address, shard.name, span=shard.span), patience_minutes)
     if not is_remote(shard.address):
-        return shard, scan_shard(shard, shard.address, label_field)
+        return shard, scan_shard(shard, shard.address, fields)
     with scratch_folder(Path(tempfile.gettempdir())) as scratch:
         copy = scratch / "shard"
         download(shard.address, copy, patience_minutes=patience_minutes)
-        found = scan_shard(shard, str(copy), label_field)
+        found = scan_shard(shard, str(copy), fields)
         with copy.open("rb") as file:
             images = (os.pread(file.fileno(), size, offset) for offset, _, size, _ in found.rows)
             contents = digest_of_images(list(map(xxhash.xxh3_64_intdigest, images)))
@@ -95,10 +95,10 @@ def scan(shard: Shard, label_field: str | None, patience_minutes: float = PATIEN
 
 
 def scan_to_parts(
-    shards: Sequence[Shard], work: Path, label_field: str | None, patience_minutes: float = PATIENCE_MINUTES
+    shards: Sequence[Shard], work: Path, fields: Fields, patience_minutes: float = PATIENCE_MINUTES
 ) -> list[Path]:
     """Each shard's part of an index. A part that an earlier call left in `work` is kept if its shard is unchanged."""
-    parts = [work / digest(shard.address, shard.span, label_field) for shard in shards]
+    parts = [work / digest(shard.address, shard.span, *fields.key()) for shard in shards]
 
     def scan_unless_done(number: int) -> None:
         shard, part = shards[number], parts[number]
@@ -106,7 +106,7 @@ def scan_to_parts(
             then = replace(shard, **part_head(part)["shard"])
             if stamped(then, patience_minutes) == then:
                 return
-        write_part(part, *scan(shard, label_field, patience_minutes))
+        write_part(part, *scan(shard, fields, patience_minutes))
 
     list(parallel_map(scan_unless_done, range(len(shards)), "Indexing shards"))
     return parts
@@ -115,7 +115,7 @@ def scan_to_parts(
 def build_index(
     addresses: Sequence[str],
     folder: Path,
-    label_field: str | None = None,
+    fields: Fields = Fields(),
     classes: list[str] | None = None,
     task: ArrayTask | None = None,
     patience_minutes: float = PATIENCE_MINUTES,
@@ -129,7 +129,7 @@ def build_index(
     Output(folder, INDEX).reserve()
     work = work or folder / PARTS
     shards = (task or ArrayTask()).share(list_shards(addresses))
-    parts = scan_to_parts(shards, work, label_field, patience_minutes)
+    parts = scan_to_parts(shards, work, fields, patience_minutes)
     if task is None:
-        merge_parts(shards, parts, folder, classes or classes_beside(addresses[0]), label_field, classes is not None)
+        merge_parts(shards, parts, folder, classes, fields, classes is not None)
         remove(work)

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from swinvit.data.dealing import Hand, Part
-from swinvit.data.reader import Reader
+from swinvit.data.mixture import Mixture
 
 READ_THREADS = 8
 DOWNLOAD_THREADS = 2
@@ -24,8 +24,8 @@ class Sample(NamedTuple):
 class _Lane:
     """Holds what is left of one window and, once three quarters of that are used, the next."""
 
-    def __init__(self, reader: Reader, hand: Hand, lane: int, step: int, pool: ThreadPoolExecutor) -> None:
-        self.reader, self.pool = reader, pool
+    def __init__(self, mixture: Mixture, hand: Hand, lane: int, step: int, pool: ThreadPoolExecutor) -> None:
+        self.mixture, self.pool = mixture, pool
         self.parts = hand.parts(lane, step)
         self.steps_ahead = max(MIN_STEPS_AHEAD, math.ceil(hand.order.window / 4 / hand.order.quota(lane)))
         self.ready: deque[Sample] = deque()
@@ -35,7 +35,7 @@ class _Lane:
     def request(self, until: int) -> None:
         while self.requested_until < until:
             part = next(self.parts)
-            self.coming.append((part, self.pool.submit(self.reader.read, part.rows)))
+            self.coming.append((part, self.pool.submit(self.mixture.read, part.rows)))
             self.requested_until = part.whole_steps
 
     def take(self, steps: range) -> list[Sample]:
@@ -51,29 +51,28 @@ class _Lane:
         return taken
 
 
-def _download_lead(reader: Reader, hand: Hand) -> int | None:
+def _download_lead(mixture: Mixture, hand: Hand) -> int | None:
     """How many steps ahead to fetch shards into the cache, if they go through it: about half a shard."""
-    shards = reader.dataset.shards
-    if not (shards and reader.cache.serves(shards[0])):
+    if not mixture.uses_cache:
         return None
-    return max(1, hand.order.size // len(shards) // hand.order.quota(hand.lanes().start) // 2)
+    return max(1, hand.order.size // len(mixture.shards) // hand.order.quota(hand.lanes().start) // 2)
 
 
-def read_rounds(reader: Reader, hand: Hand, rounds: Iterable[range]) -> Generator[list[Sample], None, None]:
+def read_rounds(mixture: Mixture, hand: Hand, rounds: Iterable[range]) -> Generator[list[Sample], None, None]:
     """The worker's samples for each of those runs of steps, which must follow one another."""
     pool, downloads = ThreadPoolExecutor(READ_THREADS), ThreadPoolExecutor(DOWNLOAD_THREADS)
-    lead, next_download = _download_lead(reader, hand), 0
+    lead, next_download = _download_lead(mixture, hand), 0
     lanes: list[_Lane] = []
     try:
         for steps in rounds:
-            lanes = lanes or [_Lane(reader, hand, lane, steps.start, pool) for lane in hand.lanes()]
+            lanes = lanes or [_Lane(mixture, hand, lane, steps.start, pool) for lane in hand.lanes()]
             for lane in lanes:  # all of them before any is waited for
                 lane.request(steps.stop)
             yield [sample for lane in lanes for sample in lane.take(steps)]
             if lead and steps.stop >= next_download:
                 next_download = steps.stop + lead // 4
                 for number in hand.lanes():
-                    downloads.submit(reader.prefetch, int(next(hand.order.windows(number, steps.stop + lead))[0]))
+                    downloads.submit(mixture.prefetch, int(next(hand.order.windows(number, steps.stop + lead))[0]))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         downloads.shutdown(wait=False, cancel_futures=True)

@@ -69,20 +69,22 @@ def _crop_sample(corpus: Corpus, sample: Sample, draws: list[float], pixels: np.
     bad: list[tuple[int, str]] = []
     for attempt in range(1, MAX_STAND_INS + 1):
         try:
-            pixels[:] = training_crop(image, corpus.recipe.augment, draws, pixels.shape[-1])
+            pixels[:] = training_crop(
+                image, corpus.recipe.augment, draws, pixels.shape[-1], corpus.recipe.data.value_range
+            )
             return _Crop(sample.step, sample.position, row, bad)
         except BadImage as error:
             bad.append((row, str(error)))
             row = corpus.order.stand_in(sample.row, attempt)
-            (image,) = corpus.reader.read(np.array([row]))
-    where = corpus.dataset.where(sample.row)
-    raise UserError(f"{MAX_STAND_INS} images in a row are undecodable, from {where}. Run `swinvit audit`.")
+            (image,) = corpus.mixture.read(np.array([row]))
+    where = corpus.mixture.where(sample.row)
+    raise UserError(f"{MAX_STAND_INS} images in a row are undecodable, from {where}: {bad[0][1]}. Run `swinvit audit`.")
 
 
 def _decode_for_training(
     corpus: Corpus, hand: Hand, steps: range, steps_a_round: int, ring: PixelRing
 ) -> Iterator[list[_Crop]]:
-    with closing(read_rounds(corpus.reader, hand, _cut(steps, steps_a_round))) as rounds:
+    with closing(read_rounds(corpus.mixture, hand, _cut(steps, steps_a_round))) as rounds:
         for samples in rounds:
             by_step = defaultdict(list)
             for sample in samples:
@@ -146,7 +148,7 @@ def _decode_for_evaluation(
             except BadImage as error:
                 raise UserError(
                     f"Cannot decode {reader.dataset.where(rows[index])}: {error}. A score without it would not be "
-                    "comparable, so restore it. `swinvit audit` lists all such images."
+                    "comparable. `swinvit audit` lists all such images."
                 ) from None
         yield
 

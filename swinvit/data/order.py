@@ -5,12 +5,14 @@ some positions of each batch and a contiguous run of the stream, which it cuts i
 What is left after the last run, less than one batch, sits the epoch out.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import count
 
 import numpy as np
 
 from swinvit.data.dataset import Dataset
+from swinvit.data.mixture import Mixture
 from swinvit.data.randomness import hashes, key, permutation
 from swinvit.errors import UserError
 
@@ -19,9 +21,53 @@ TAR_BYTES_PER_SAMPLE = 2048
 LOOSE_WINDOW = 8  # loose files are shuffled one by one already, and gain nothing from long reads
 
 
-class Order:
+class Lanes(ABC):
+    """A batch is cut into lanes, each of which fills its positions from its own stream of rows."""
+
+    batch_size: int
+    lanes: int
+    lane_starts: np.ndarray  # the first position of each lane, and then the batch size
+    size: int  # how many rows there are to train on
+    steps_per_epoch: int
+    window: int  # how many rows a lane reads at a time
+    sample_bytes: int
+
+    @abstractmethod
+    def windows(self, lane: int, step: int) -> Iterator[np.ndarray]:
+        """The lane's rows from `step` on, for ever, one shuffled window at a time."""
+
+    @abstractmethod
+    def stand_in(self, row: int, attempt: int) -> int:
+        """What takes an undecodable sample's place."""
+
+    def quota(self, lane: int) -> int:
+        return int(self.lane_starts[lane + 1] - self.lane_starts[lane])
+
+    def lanes_over(self, positions: range) -> range:
+        first, last = self.lane_starts.searchsorted([positions.start, positions.stop - 1], side="right") - 1
+        return range(first, last + 1)
+
+    def batches(self, step: int, steps: int = 1) -> np.ndarray:
+        """The rows of consecutive steps, [steps, batch_size]."""
+        columns = []
+        for lane in range(self.lanes):
+            wanted, windows, taken = self.quota(lane) * steps, self.windows(lane, step), []
+            while wanted > 0:
+                taken.append(next(windows)[:wanted])
+                wanted -= len(taken[-1])
+            columns.append(np.concatenate(taken).reshape(steps, -1))
+        return np.concatenate(columns, axis=1)
+
+
+class Order(Lanes):
     def __init__(
-        self, dataset: Dataset, kept: np.ndarray | None, batch_size: int, seed: int, lanes: int, window_mb: float
+        self,
+        dataset: Dataset | Mixture,
+        kept: np.ndarray | None,
+        batch_size: int,
+        seed: int,
+        lanes: int,
+        window_mb: float,
     ) -> None:
         self.kept, self.batch_size, self.seed = kept, batch_size, seed
         # Ordinals number the kept rows.
@@ -55,15 +101,7 @@ class Order:
     def _rows(self, ordinals: np.ndarray) -> np.ndarray:
         return ordinals if self.kept is None else self.kept[ordinals].astype(np.int64)
 
-    def quota(self, lane: int) -> int:
-        return int(self.lane_starts[lane + 1] - self.lane_starts[lane])
-
-    def lanes_over(self, positions: range) -> range:
-        first, last = self.lane_starts.searchsorted([positions.start, positions.stop - 1], side="right") - 1
-        return range(first, last + 1)
-
     def windows(self, lane: int, step: int) -> Iterator[np.ndarray]:
-        """The lane's rows from `step` on, for ever, one shuffled window at a time."""
         first_epoch, steps_done = divmod(step, self.steps_per_epoch)
         length, at = self.quota(lane) * self.steps_per_epoch, self.quota(lane) * steps_done
         # Lanes cut their windows at different places, so that they do not all read at the same step.
@@ -80,19 +118,8 @@ class Order:
                 at = stop
             at = 0
 
-    def batches(self, step: int, steps: int = 1) -> np.ndarray:
-        """The rows of consecutive steps, [steps, batch_size]."""
-        columns = []
-        for lane in range(self.lanes):
-            wanted, windows, taken = self.quota(lane) * steps, self.windows(lane, step), []
-            while wanted > 0:
-                taken.append(next(windows)[:wanted])
-                wanted -= len(taken[-1])
-            columns.append(np.concatenate(taken).reshape(steps, -1))
-        return np.concatenate(columns, axis=1)
-
     def stand_in(self, row: int, attempt: int) -> int:
-        """What takes an undecodable sample's place: the next kept row, which is nearly always in the same shard."""
+        """The next kept row, which is nearly always in the same shard."""
         ordinal = row if self.kept is None else int(self.kept.searchsorted(self.kept.dtype.type(row)))
         return int(self._rows(np.array((ordinal + attempt) % self.size)))
 

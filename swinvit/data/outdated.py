@@ -4,9 +4,9 @@ from pathlib import Path
 
 from swinvit.console import say
 from swinvit.data.addresses import is_remote, redact
-from swinvit.data.classes import class_list_beside, list_digest, read_classes
+from swinvit.data.classes import class_lists_beside, list_digest, lists_digest, read_classes
 from swinvit.data.dataset import Dataset, Shard
-from swinvit.data.index import MANIFEST
+from swinvit.data.index import MANIFEST, fields_of
 from swinvit.data.indexing import all_stamped, scan
 from swinvit.errors import UserError
 from swinvit.files import digest, read_json
@@ -22,11 +22,15 @@ class OutdatedIndex(UserError):
 
 def changed_class_list(dataset: Dataset, folder: Path) -> Path | None:
     """The list beside the shards, if it no longer says what the index took from it."""
-    manifest, path = read_json(folder / MANIFEST), class_list_beside(dataset.shards[0].address)
-    if path is None or manifest.get("classes_given"):
+    manifest, addresses = read_json(folder / MANIFEST), [shard.address for shard in dataset.shards]
+    paths = [path for path in dict.fromkeys(class_lists_beside(addresses)) if path]
+    if not paths or manifest.get("classes_given"):
         return None
+    path = max(paths, key=lambda path: path.stat().st_mtime_ns)
     if "class_list" in manifest:
-        return path if list_digest(path) != manifest["class_list"] else None
+        return path if lists_digest(addresses) != manifest["class_list"] else None
+    if len(set(map(list_digest, paths))) > 1:
+        return paths[1]  # version 1 took the first list for all shards
     # Version 1 does not say where its names came from, so only a list that was written after it can outdate it.
     is_later = dataset.classes and path.stat().st_mtime_ns > (folder / MANIFEST).stat().st_mtime_ns
     if is_later and list_digest(path) != digest(dataset.classes) and read_classes(path, False) != dataset.classes:
@@ -52,10 +56,10 @@ def _in_doubt(dataset: Dataset, now: list[Shard]) -> list[Shard]:
 
 def check_unchanged(dataset: Dataset, folder: Path, patience_minutes: float) -> None:
     """A shard of the old size with a new time may just have been copied, so it is scanned again to tell."""
-    label_field = read_json(folder / MANIFEST)["label_field"]
+    fields = fields_of(folder)
 
     def differs(old: Shard) -> bool:
-        new, found = scan(old, label_field, patience_minutes)
+        new, found = scan(old, fields, patience_minutes)
         return found.digest != old.digest or bool(old.images and new.images and old.images != new.images)
 
     if path := changed_class_list(dataset, folder):
@@ -63,7 +67,7 @@ def check_unchanged(dataset: Dataset, folder: Path, patience_minutes: float) -> 
     now = all_stamped(dataset.shards, patience_minutes)
     changed = [old for old, new in zip(dataset.shards, now) if old.size != new.size]
     if changed:
-        scan(changed[0], None, patience_minutes)  # a cut tar has a better message of its own
+        scan(changed[0], fields, patience_minutes)  # a cut tar has a better message of its own
     elif doubtful := _in_doubt(dataset, now):
         changed = [shard for shard, found in zip(doubtful, parallel_map(differs, doubtful, "Checking shards")) if found]
     if changed:

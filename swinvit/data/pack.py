@@ -1,66 +1,64 @@
 """Writing any data set as globally shuffled, indexed shards."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 
 from swinvit.console import say
-from swinvit.data.addresses import shard_name
-from swinvit.data.classes import check_range, classes_beside, read_classes
-from swinvit.data.corpus import HOLDOUT
+from swinvit.data.addresses import describe
+from swinvit.data.classes import check_range, read_classes
 from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.download import PATIENCE_MINUTES
+from swinvit.data.fields import Fields
 from swinvit.data.index import INDEX, MANIFEST, PARTS, merge_parts, part_head, write_part
 from swinvit.data.indexing import build_index, list_shards, scan_to_parts
+from swinvit.data.layouts.by_name import TIMM_INFO, other_splits
+from swinvit.data.layouts.finding import find_layout
+from swinvit.data.layouts.layout import Layout
+from swinvit.data.pack_checks import require_intact, require_understood
 from swinvit.data.pack_plan import PackOptions, Plan, hash_source, make_plan
-from swinvit.data.pack_receipt import LISTS, Receipt, is_read_in_place, pack_output, source_stamp
+from swinvit.data.pack_receipt import CLASSES, Receipt, is_read_in_place, pack_output, source_stamp
 from swinvit.data.reader import Reader
-from swinvit.data.seekable import make_copy, needs_copy
+from swinvit.data.seekable import copies_of, make_copies
 from swinvit.data.shard_writer import write_shard
-from swinvit.data.sources import PACKED_INDEX, PACKING, Source, find_source, is_packed, open_source
+from swinvit.data.source import PACKED_INDEX, PACKING, Source, is_packed
+from swinvit.data.sources import open_source, require_shards
+from swinvit.data.split_names import TEST, TRAIN, VAL
 from swinvit.errors import UserError
-from swinvit.files import write_json, write_text
+from swinvit.files import digest, write_json, write_text
 from swinvit.outputs import Output
 from swinvit.partials import remove
 from swinvit.processes import ArrayTask, parallel_map
 
 STAGES = ("scan", "merge", "hash", "write")
-
-
-def _make_copies(copies: Sequence[tuple[str, str]], patience_minutes: float) -> None:
-    def copy(pair: tuple[str, str]) -> None:
-        address, path = pair
-        make_copy(address, Path(path), patience_minutes)
-
-    list(parallel_map(copy, copies, "Fetching and decompressing"))
+SHARD_NAMES = {TRAIN: "train", VAL: "validation", TEST: "test"}  # as timm calls them
 
 
 def _copy_and_index(source: Source, work: Path, task: ArrayTask | None, patience_minutes: float) -> Dataset | None:
     """Returns None for an array's task, which only does its share of the scanning."""
     assert source.shards
     index = work / "source"
-    copies = {
-        address: str(work / "sources" / str(number) / shard_name(address))
-        for number, address in enumerate(source.shards)
-        if needs_copy(address)
-    }
-    local = [copies.get(address, address) for address in source.shards]
+    copies = copies_of(source.shards, work / "sources", source.fields)
+    paths = {copy.address: str(copy.path) for copy in copies}
+    local = [paths.get(address, address) for address in source.shards]
+    is_converted = all(address.partition("?")[0].lower().endswith(".parquet") for address in source.shards)
+    fields = Fields() if is_converted else source.fields
     if not (index / MANIFEST).exists():
-        own_copies = (task or ArrayTask()).share(list(copies.items()))
-        _make_copies(own_copies, patience_minutes)
+        own_copies = (task or ArrayTask()).share(copies)
+        make_copies(own_copies, patience_minutes)
         if task:
             # No task waits for another, which may not even have started. So whoever makes a copy scans all of it,
             # on all of its cores, and only the tars that are read in place are shared out.
-            copied = list_shards(local, only=[path for _, path in own_copies])
-            in_place = list_shards(local, only=[address for address in source.shards if address not in copies])
+            copied = list_shards(local, only=[str(copy.path) for copy in own_copies])
+            in_place = list_shards(local, only=[address for address in source.shards if address not in paths])
             Output(index, INDEX).reserve()
-            scan_to_parts([*copied, *task.share(in_place)], index / PARTS, source.label_field)
+            scan_to_parts([*copied, *task.share(in_place)], index / PARTS, fields)
         else:
-            build_index(local, index, source.label_field, classes_beside(source.shards[0]))
-    return None if task else open_source(Source(source.name, shards=local), index)
+            build_index(local, index, fields)
+    return None if task else open_source(replace(source, shards=local, fields=fields), index)
 
 
 @dataclass(frozen=True)
@@ -83,6 +81,12 @@ def _is_written(output: _Output) -> bool:
     return (noted["size"], noted["mtime_ns"]) == (status.st_size, status.st_mtime_ns)
 
 
+def _write_classes(folder: Path, classes: list[str] | None) -> None:
+    with pack_output(folder).replacing(CLASSES) as new:
+        if classes:
+            write_text(new / CLASSES, "".join(f"{name}\n" for name in classes))
+
+
 def _finish(folder: Path, split: str, outputs: list[_Output], classes: list[str] | None) -> None:
     for stale in set(folder.glob(f"{split}-{'[0-9]' * 5}.tar")) - {output.shard for output in outputs}:
         stale.unlink()
@@ -90,17 +94,16 @@ def _finish(folder: Path, split: str, outputs: list[_Output], classes: list[str]
         return
     names, lengths = [output.shard.name for output in outputs], [len(output.rows) for output in outputs]
     described = {"name": split, "filenames": names, "shard_lengths": lengths, "num_samples": sum(lengths)}
-    with pack_output(folder).replacing(*LISTS) as new:
-        if classes:
-            write_text(new / "classes.txt", "".join(f"{name}\n" for name in classes))
-        write_json(new / "_info.json", {"name": folder.name, "splits": {split: described}})  # timm reads this
+    _write_classes(folder, classes)
+    with pack_output(folder).replacing(TIMM_INFO) as new:
+        write_json(new / TIMM_INFO, {"name": folder.name, "splits": {split: described}})
     shards = [Shard(str(output.shard), output.shard.name) for output in outputs]
-    merge_parts(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, None)
+    merge_parts(shards, [output.part for output in outputs], folder / PACKED_INDEX, classes, Fields())
 
 
-def _work_folder(out: Path, stamp: str) -> Path:
+def _work_folder(out: Path, stamp: str, source: Source) -> Path:
     """Named by the source's stamp, so that nothing that was done before the source changed is kept."""
-    work = out / PACKING / stamp
+    work = out / PACKING / digest(stamp, source.shards, source.fields.key())
     work.mkdir(parents=True, exist_ok=True)
     for other in work.parent.iterdir():
         if other.is_dir() and other != work:
@@ -125,6 +128,96 @@ def _write_shards(plan: Plan, dataset: Dataset, outputs: Sequence[_Output], shor
     list(parallel_map(write, range(len(pending)), "Writing shards"))
 
 
+@dataclass(frozen=True)
+class _Packing:
+    """One split on its way into one folder."""
+
+    source: Source
+    out: Path
+    options: PackOptions
+    patience_minutes: float
+    others: dict[str, Source]  # the splits that go into subfolders, by role
+    role: str = TRAIN
+    classes: list[str] | None = None  # the training split's, by which another is numbered
+
+    def _pack_others(self, classes: list[str] | None) -> None:
+        """They keep every image. Only classes that the training split has lost are left out."""
+        options = replace(self.options, holdout=0, min_class_size=0, merge_duplicates=False, exclude=None)
+        is_filtered = bool(self.options.keep_classes or self.options.min_class_size)
+        options = replace(options, keep_classes=str(self.out / CLASSES) if is_filtered else None)
+        for role, source in self.others.items():
+            _Packing(source, self.out / role, options, self.patience_minutes, {}, role, classes).run()
+
+    def _plan(self, dataset: Dataset, work: Path, stage: str | None, task: ArrayTask) -> Plan | None:
+        options, classes = self.options, dataset.classes
+        if options.classes:
+            classes = classes or read_classes(Path(options.classes))
+            check_range(dataset, len(classes), options.classes)
+        needs_hashes = options.holdout or options.merge_duplicates
+        hashes = hash_source(dataset, work, task if stage == "hash" else None) if needs_hashes else None
+        return None if stage == "hash" else make_plan(dataset, classes, hashes, options, self.classes)
+
+    def _conclude(self, plan: Plan, own: list[_Output], held_out: list[_Output]) -> None:
+        """The folder counts as packed once it has its index, so that comes last."""
+        if self.options.holdout:
+            _finish(self.out / VAL, SHARD_NAMES[VAL], held_out, plan.classes)
+        if self.others and plan.classes:
+            _write_classes(self.out, plan.classes)
+        self._pack_others(plan.classes)
+        _finish(self.out, SHARD_NAMES[self.role], own, plan.classes)
+        remove(self.out / PACKING)
+        held = f", and held out {len(plan.val):,} in {self.out / VAL}" if held_out else ""
+        say(f"Packed {len(plan.train):,} images into {len(own):,} shards in {self.out}{held}.")
+
+    def run(self, stage: str | None = None, task: ArrayTask = ArrayTask()) -> None:
+        source, out, options = self.source, self.out, self.options
+        _refuse_inside(source, out)
+        require_shards(source)
+        output = pack_output(out, [*self.others, *([VAL] if options.holdout else [])])
+        receipt, in_place = Receipt(output, source, options), is_read_in_place(source)
+        if in_place and stage == "scan":
+            return
+        dataset = open_source(source) if in_place else None
+        stamp = source_stamp(source, dataset, self.patience_minutes)
+        if is_packed(out):
+            receipt.require_unchanged(stamp, dataset)
+            if stage is None:
+                self._pack_others(require_intact(out, options.holdout > 0).classes)
+            remove(out / PACKING)
+            return say(f"{out} is already packed.")
+
+        output.reserve()
+        if stage is None:
+            output.clear_litter()
+        work = _work_folder(out, stamp, source)
+        with receipt.released_if_refused():
+            dataset = dataset or _copy_and_index(source, work, task if stage == "scan" else None, self.patience_minutes)
+            if dataset is None:
+                return
+            require_understood(source, dataset, options, self.role)
+            plan = None if stage == "merge" else self._plan(dataset, work, stage, task)
+        if plan is None:
+            return
+        own = _outputs(out, SHARD_NAMES[self.role], plan.train, plan.per_shard, work / receipt.lists)
+        held_out = _outputs(out / VAL, SHARD_NAMES[VAL], plan.val, plan.per_shard, work / receipt.lists)
+        _write_shards(plan, dataset, task.share(own + held_out), options.short_side)
+        if stage is None:
+            receipt.finish(stamp, dataset)
+            self._conclude(plan, own, held_out)
+
+
+def _splits_to_keep_apart(layout: Layout, source: Source, options: PackOptions) -> dict[str, Source]:
+    others = {role: layout.splits[role] for role in (VAL, TEST) if layout.splits.get(role, source) is not source}
+    if options.holdout and VAL in others:
+        raise UserError(
+            f"{others[VAL].name} is a validation split already. Leave out --holdout, or pack only {source.name}."
+        )
+    for left_out in other_splits(layout).values():
+        if left_out is not source and left_out not in others.values():
+            say(f"Left out: {left_out.name}, which is no labelled split. Pack it by itself if you need it.")
+    return others
+
+
 def pack(
     address: str,
     out: Path,
@@ -134,45 +227,7 @@ def pack(
     patience_minutes: float = PATIENCE_MINUTES,
 ) -> None:
     """Does whatever is still to do. With a `stage`, does only the `task`'s share of that one."""
-    out, source, task = out.absolute(), find_source(address, label_field=options.label_field), task or ArrayTask()
-    _refuse_inside(source, out)
-    output = pack_output(out, with_holdout=options.holdout > 0)
-    receipt, in_place = Receipt(output, source, options), is_read_in_place(source)
-    if in_place and stage == "scan":
-        return None
-    dataset = open_source(source) if in_place else None
-    stamp = source_stamp(source, dataset, patience_minutes)
-    if is_packed(out):
-        receipt.require_unchanged(stamp, dataset)
-        remove(out / PACKING)
-        return say(f"{out} is already packed.")
-
-    output.reserve()
-    if stage is None:
-        output.clear_litter()
-    work = _work_folder(out, stamp)
-    dataset = dataset or _copy_and_index(source, work, task if stage == "scan" else None, patience_minutes)
-    if dataset is None or stage == "merge":
-        return None
-    classes = dataset.classes
-    if options.classes:
-        classes = classes or read_classes(Path(options.classes))
-        check_range(dataset, len(classes), options.classes)
-    hashed = options.holdout or options.merge_duplicates
-    hashes = hash_source(dataset, work, task if stage == "hash" else None) if hashed else None
-    if stage == "hash":
-        return None
-
-    plan = make_plan(dataset, classes, hashes, options)
-    train = _outputs(out, "train", plan.train, plan.per_shard, work / receipt.lists)
-    val = _outputs(out / HOLDOUT, "validation", plan.val, plan.per_shard, work / receipt.lists)
-    _write_shards(plan, dataset, task.share(train + val), options.short_side)
-    if stage is None:
-        receipt.finish(stamp, dataset)
-        if options.holdout:
-            _finish(out / HOLDOUT, "validation", val, plan.classes)
-        _finish(out, "train", train, plan.classes)
-        remove(out / PACKING)
-        held = f", and held out {len(plan.val):,} in {out / HOLDOUT}" if val else ""
-        say(f"Packed {len(plan.train):,} images into {len(train):,} shards in {out}{held}.")
-    return None
+    layout = find_layout(address, options.fields)
+    source = layout.best_for(TRAIN, describe(address))
+    others = _splits_to_keep_apart(layout, source, options)
+    _Packing(source, out.absolute(), options, patience_minutes, others).run(stage, task or ArrayTask())

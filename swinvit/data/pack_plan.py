@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from swinvit.console import say, warn
-from swinvit.data.classes import read_classes, require_labels
-from swinvit.data.contents import hash_images
+from swinvit.data.classes import label_map, read_classes, require_labels
+from swinvit.data.contents import contents_of, hash_images
 from swinvit.data.dataset import Dataset, blocks
 from swinvit.data.decode import BadImage
+from swinvit.data.exclusions import other_data, read_exclusions
+from swinvit.data.fields import Fields
 from swinvit.data.folders import longer_keys, short_key
 from swinvit.data.randomness import hashes, key
 from swinvit.data.reader import Reader
@@ -35,6 +37,13 @@ class PackOptions:
     keep_classes: str | None = None
     min_class_size: int = 0
     merge_duplicates: bool = False
+    image_field: str | None = None
+    caption_field: str | None = None
+    exclude: list[str] | None = None
+
+    @property
+    def fields(self) -> Fields:
+        return Fields(self.image_field, self.label_field, self.caption_field)
 
 
 def hash_source(dataset: Dataset, work: Path, task: ArrayTask | None) -> np.ndarray | None:
@@ -95,6 +104,18 @@ def _kept_classes(dataset: Dataset, names: list[str], options: PackOptions) -> n
     return keep
 
 
+def _rarest_labels(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """An image with several labels is held out for the class that has the fewest images, if that has two."""
+    labels = np.maximum(dataset.samples["label"][rows], 0)
+    several = np.flatnonzero(np.isin(rows, dataset.extra_labels[:, 0]))
+    counts = dataset.class_counts + np.bincount(dataset.extra_labels[:, 1], minlength=len(dataset.class_counts))
+    for block in blocks(len(several)):
+        own = dataset.labels(rows[several[block]])
+        sizes = np.where((own >= 0) & (counts[own] > 1), counts[own], len(dataset) + 1)
+        labels[several[block]] = np.take_along_axis(own, sizes.argmin(1)[:, None], 1)[:, 0]
+    return labels
+
+
 def _held_out(labels: np.ndarray, groups: np.ndarray, options: PackOptions) -> np.ndarray:
     """Up to `holdout` images a class and at most half of it, from among those that have no identical twin."""
     alone = np.bincount(groups)[groups] == 1
@@ -107,18 +128,57 @@ def _held_out(labels: np.ndarray, groups: np.ndarray, options: PackOptions) -> n
     return held
 
 
-def make_plan(dataset: Dataset, classes: list[str] | None, contents: np.ndarray | None, options: PackOptions) -> Plan:
-    rows, names = usable_rows(dataset), classes or dataset.class_names
-    renumber = np.append(np.arange(len(names)), -1)
-    if 0 < dataset.unlabelled < len(dataset):
+def _without_excluded(dataset: Dataset, rows: np.ndarray, lists: list[str]) -> np.ndarray:
+    for name in lists:
+        exclusions = read_exclusions(dataset, Path(name))
+        if exclusions.evidence and exclusions.evidence.contents != contents_of(dataset):
+            raise other_data(exclusions.path, dataset)
+        kept = rows[~np.isin(rows, exclusions.rows)]
+        say(f"  Left out: {len(rows) - len(kept):,} images that {name} lists.")
+        rows = kept
+    return rows
+
+
+def _renumbering(
+    dataset: Dataset, classes: list[str] | None, options: PackOptions, numbered_as: list[str] | None
+) -> tuple[np.ndarray, list[str] | None]:
+    """For each label of the source the packed one, or -1 for a class that is left out; and the packed classes."""
+    names = classes or dataset.class_names
+    is_filtered = bool(options.keep_classes or options.min_class_size)
+    if is_filtered or 0 < dataset.unlabelled < len(dataset):
         require_labels(dataset)
-    if options.keep_classes or options.min_class_size:
-        require_labels(dataset)
+    if numbered_as and is_filtered:
+        number = {name: label for label, name in enumerate(numbered_as)}
+        return np.array([number.get(name, -1) for name in names]), numbered_as
+    if numbered_as and not dataset.unlabelled:
+        return label_map(dataset, numbered_as, "the training split"), numbered_as
+    if is_filtered:
         keep = _kept_classes(dataset, names, options)
-        renumber[:-1], classes = np.where(keep, np.cumsum(keep) - 1, -1), [n for n, kept in zip(names, keep) if kept]
-        rows = np.concatenate([rows[b][(renumber[dataset.labels(rows[b])] >= 0).any(1)] for b in blocks(len(rows))])
+        return np.where(keep, np.cumsum(keep) - 1, -1), [name for name, kept in zip(names, keep) if kept]
+    return np.arange(len(names)), classes
+
+
+def make_plan(
+    dataset: Dataset,
+    classes: list[str] | None,
+    contents: np.ndarray | None,
+    options: PackOptions,
+    numbered_as: list[str] | None = None,
+) -> Plan:
+    """`numbered_as` is the class list of the training split, where this is another."""
+    rows = _without_excluded(dataset, usable_rows(dataset), options.exclude or [])
+    renumber, classes = _renumbering(dataset, classes, options, numbered_as)
+    renumber = np.append(renumber, -1).astype(np.int64)  # which is where a padding label leads
+    if options.keep_classes or options.min_class_size:
+        is_kept = [(renumber[dataset.labels(rows[block])] >= 0).any(1) for block in blocks(len(rows))]
+        kept = rows[np.concatenate([np.empty(0, bool), *is_kept])]
+        say(f"  Left out: {len(rows) - len(kept):,} images of classes that are not kept.")
+        rows = kept
     if not len(rows):
-        raise UserError(f"No image of {dataset.name} is left to pack. Loosen --keep-classes or --min-class-size.")
+        raise UserError(
+            f"No image of {dataset.name} is left to pack. Check its labels, --exclude, --keep-classes and "
+            "--min-class-size."
+        )
 
     twins: dict[int, list[int]] = {}
     held = np.zeros(len(rows), bool)
@@ -126,7 +186,9 @@ def make_plan(dataset: Dataset, classes: list[str] | None, contents: np.ndarray 
         _, firsts, groups = np.unique(contents[rows], return_index=True, return_inverse=True)
         repeats = firsts[groups] != np.arange(len(rows))
         if options.holdout:
-            held = _held_out(np.maximum(dataset.samples["label"][rows], 0), groups, options)
+            held = _held_out(_rarest_labels(dataset, rows), groups, options)
+            if not held.any():
+                raise UserError(f"No image of {dataset.name} can be held out, since no class has two. Omit --holdout.")
         if options.merge_duplicates:
             for first, twin in zip(rows[firsts[groups[repeats]]].tolist(), rows[repeats].tolist()):
                 twins.setdefault(first, []).append(twin)

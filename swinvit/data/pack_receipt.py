@@ -1,37 +1,41 @@
 """pack.json: what a folder was packed from, so that it is never passed off as a pack of anything else."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from swinvit.data.addresses import is_remote
-from swinvit.data.classes import class_list_beside, list_digest
+from swinvit.data.classes import class_list_beside, lists_digest
 from swinvit.data.contents import Contents, version_of
-from swinvit.data.corpus import HOLDOUT
 from swinvit.data.dataset import Dataset
 from swinvit.data.indexing import stamps_of
 from swinvit.data.pack_plan import PackOptions
 from swinvit.data.reader import Reader
 from swinvit.data.seekable import needs_copy
-from swinvit.data.sources import PACKED_INDEX, PACKING, Source, existing_index, open_source
+from swinvit.data.source import PACKED_INDEX, PACKING, Source, is_packed
+from swinvit.data.sources import existing_index, open_source
+from swinvit.data.split_names import VAL
 from swinvit.errors import UserError
-from swinvit.files import digest, locked, read_json, write_json
+from swinvit.files import digest, locked, read_json, read_text, write_json
 from swinvit.outputs import Format, Output
 
 VERSION = 1
 RECEIPT = "pack.json"
-LISTS = ("classes.txt", "_info.json")
+CLASSES = "classes.txt"
+LISTS = (CLASSES, "_info.json")
 RESERVED = ("*.tar", PACKED_INDEX, PACKING)  # any other tar would be taken for a shard by those who glob
 
 
 def _recognise(folder: Path) -> list[str]:
     """Also the held-out split, whose receipt is the folder above's."""
-    receipt = folder / RECEIPT if (folder / RECEIPT).exists() or folder.name != HOLDOUT else folder.parent / RECEIPT
-    return [RECEIPT, *LISTS, *RESERVED, HOLDOUT] if read_json(receipt, VERSION)["request"]["source"] else []
+    receipt = folder / RECEIPT if (folder / RECEIPT).exists() or folder.name != VAL else folder.parent / RECEIPT
+    return [RECEIPT, *LISTS, *RESERVED, VAL] if read_json(receipt, VERSION)["request"]["source"] else []
 
 
-def pack_output(folder: Path, with_holdout: bool = False) -> Output:
-    reserved = (*RESERVED, HOLDOUT) if with_holdout else RESERVED
+def pack_output(folder: Path, inner_splits: Sequence[str] = ()) -> Output:
+    reserved = (*RESERVED, *inner_splits)
     return Output(folder, Format("pack", (RECEIPT, *LISTS), reserved, _recognise))
 
 
@@ -42,7 +46,7 @@ def source_stamp(source: Source, opened: Dataset | None, patience_minutes: float
     if opened is not None:
         return digest(opened.fingerprint, Contents(Reader(opened)).stamps)
     assert source.shards
-    return digest(stamps_of(source.shards, patience_minutes), list_digest(class_list_beside(source.shards[0])))
+    return digest(stamps_of(source.shards, patience_minutes), lists_digest(source.shards))
 
 
 def is_read_in_place(source: Source) -> bool:
@@ -50,21 +54,33 @@ def is_read_in_place(source: Source) -> bool:
     return not source.shards or (existing_index(source) is not None and not is_remote(source.shards[0]))
 
 
+def _digest_of_list(path: Path) -> str:
+    lines = (line.strip() for line in read_text(path, errors="surrogateescape").split("\n"))
+    return digest(list(filter(None, lines)))
+
+
 class Receipt:
     """Making one claims the folder for this source and these options."""
 
     def __init__(self, output: Output, source: Source, options: PackOptions) -> None:
         self.output, self.source, self.path = output, source, output.folder / RECEIPT
-        self.list_paths = [Path(path) for path in (options.classes, options.keep_classes) if path]
-        self.lists = digest([list_digest(path) for path in self.list_paths])
-        request = asdict(options) | {"source": digest(source.shards or str(source.index or source.files))}
+        self.list_paths = [
+            Path(path) for path in (options.classes, options.keep_classes, *(options.exclude or [])) if path
+        ]
+        self.lists = digest(list(map(_digest_of_list, self.list_paths)))
+        request = asdict(options) | {
+            "source": digest(source.shards or str(source.index or source.files or source.name))
+        }
         if not self.path.exists():
             output.reserve()
             with locked(output.folder / PACKING / "claim.lock"):
                 if not self.path.exists():  # another task of the array may have just written it
                     self._write({"version": VERSION, "request": request})
         self.stored = read_json(self.path, VERSION)
-        if changed := [name for name in request if self.stored["request"].get(name) != request[name]]:
+        changed = [name for name in request if self.stored["request"].get(name) != request[name]]
+        if changed == ["source"] and "source_version" in self.stored and is_packed(output.folder):
+            changed = []  # it may only have moved, which `require_unchanged` can tell
+        if changed:
             raise UserError(
                 f"{output.folder} was packed with another {', '.join(changed)}. Choose a new folder, or delete it."
             )
@@ -72,6 +88,17 @@ class Receipt:
     def _write(self, stored: dict[str, Any]) -> None:
         with self.output.replacing(RECEIPT) as new:
             write_json(new / RECEIPT, stored)
+
+    @contextmanager
+    def released_if_refused(self) -> Iterator[None]:
+        """A source that was not understood leaves the folder free for the command with the option that it lacked."""
+        try:
+            yield
+        except UserError as error:
+            is_of_the_disk = isinstance(error.__context__, OSError)
+            if not (is_of_the_disk or any(self.output.folder.glob("*.tar"))):
+                self.path.unlink(missing_ok=True)
+            raise
 
     def finish(self, stamp: str, dataset: Dataset) -> None:
         self._write(self.stored | {"stamp": stamp, "source_version": version_of(dataset), "lists": self.lists})

@@ -36,6 +36,10 @@ class Reader:
     dataset: Dataset
     cache: ShardCache = field(default_factory=lambda: ShardCache.of(Data()))
 
+    @property
+    def uses_cache(self) -> bool:
+        return bool(self.dataset.shards) and self.cache.serves(self.dataset.shards[0])
+
     def requests(self, rows: np.ndarray) -> Iterator[Request]:
         """For sorted rows."""
         samples, shards = self.dataset.samples[rows], self.dataset.shard_of(rows).tolist()

@@ -1,12 +1,12 @@
 """Which rows a run trains on: all but the skipped, the excluded, the held-out and those outside its fraction."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from swinvit.data.dataset import SKIPPED, Dataset, blocks
-from swinvit.data.exclusions import Exclusions, digest_of_rows, read_exclusions
+from swinvit.data.exclusions import Exclusions
 from swinvit.data.randomness import hashes, key
 from swinvit.errors import UserError
 from swinvit.recipe.schema import Data
@@ -15,10 +15,9 @@ from swinvit.recipe.schema import Data
 @dataclass(frozen=True)
 class Selection:
     kept: np.ndarray | None  # sorted rows; None for all of them
-    held_out: np.ndarray | None = None
-    excluded: int = 0
-    exclusion_digest: str | None = None
-    lists: list[Exclusions] = field(default_factory=list)
+    held_out: np.ndarray | None
+    excluded: np.ndarray
+    lists: list[Exclusions]
 
 
 def lowest_in_class(labels: np.ndarray, draws: np.ndarray, quotas: np.ndarray) -> np.ndarray:
@@ -54,8 +53,7 @@ def usable_rows(dataset: Dataset) -> np.ndarray:
     return np.flatnonzero(dataset.samples["label"] != SKIPPED) if dataset.skipped else np.arange(len(dataset))
 
 
-def select(dataset: Dataset, data: Data) -> Selection:
-    lists = [read_exclusions(dataset, path) for path in exclusion_lists(data)]
+def select(dataset: Dataset, data: Data, lists: list[Exclusions]) -> Selection:
     excluded = np.unique(np.array([row for each in lists for row in each.rows], np.int64))
     kept = held_out = None
     if len(excluded) or dataset.skipped or data.holdout or data.fraction < 1:
@@ -68,4 +66,4 @@ def select(dataset: Dataset, data: Data) -> Selection:
             labels = np.maximum(dataset.samples["label"][kept], 0)
             quotas = np.maximum(1, np.round(np.bincount(labels) * data.fraction).astype(int))
             kept = kept[lowest_in_class(labels, hashes(key(data.subset_seed, "fraction"), kept), quotas)]
-    return Selection(kept, held_out, len(excluded), digest_of_rows(excluded.tolist()) if lists else None, lists)
+    return Selection(kept, held_out, excluded, lists)

@@ -10,7 +10,7 @@ import xxhash
 
 from swinvit.data import tar
 from swinvit.data.dataset import Shard, digest_of_images
-from swinvit.data.decode import decode, stored_size
+from swinvit.data.decode import decode, stored_size, values_if_deep
 from swinvit.data.scan import Scan
 from swinvit.partials import atomic
 
@@ -25,11 +25,11 @@ class Sample(NamedTuple):
 
 
 def shrunk(data: bytes, short_side: int) -> bytes:
-    """The image as a JPEG with that shorter side, unless it is no larger already."""
+    """The image as a JPEG with that shorter side, unless it is no larger already or has more than 8 bits."""
     from swinvit.data.crops import resize  # torch is slow to import, and only resizing needs it
 
     height, width = stored_size(data)
-    if (scale := short_side / min(height, width)) >= 1:
+    if (scale := short_side / min(height, width)) >= 1 or values_if_deep(data) is not None:
         return data
     pixels = resize(decode(data, short_side), round(height * scale), round(width * scale))
     return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420", fastdct=True)

@@ -11,6 +11,10 @@ BLOCK = 512
 END = bytes(2 * BLOCK)
 MAX_HEADER_BYTES = 1 << 20
 _ADLER_MODULUS = 65521
+_CUT = (
+    "Either its download broke off, or its writer was never closed. Fetch it again, or close the writer and rewrite it."
+)
+_COMPRESSED = {b"\x1f\x8b": "gzipped", b"BZh": "compressed", b"\xfd7zXZ": "compressed", b"PAR1": "a parquet file"}
 
 
 class DamagedShard(UserError):
@@ -72,13 +76,21 @@ class TarWalker:
             if self.read(at, 1 << 20).strip(b"\0"):
                 raise DamagedShard(self.name, offset, "a blank header stands before more data")
 
+    def _refuse_compressed(self, start: bytes) -> None:
+        for magic, kind in _COMPRESSED.items():
+            if start.startswith(magic) and start[257:262] != b"ustar":
+                remedy = "It cannot be read by offset: convert it with `swinvit pack`."
+                raise DamagedShard(self.name, self.start, f"the shard is {kind}", remedy)
+
     def members(self) -> Iterator[tuple[str, int, int]]:
         """(name, offset of the contents, size)"""
         offset, long_name, long_size = self.start, None, None
         while True:
             header = self.read(offset, BLOCK)
+            if offset == self.start:
+                self._refuse_compressed(header)
             if len(header) < BLOCK:
-                raise DamagedShard(self.name, offset, "the tar is cut short")
+                raise DamagedShard(self.name, offset, "the tar is cut short", _CUT)
             if not header[148] and not header.strip(b"\0"):
                 return self._check_end(offset)
             try:
@@ -86,7 +98,7 @@ class TarWalker:
                 if size < 0 or not _checksum_matches(header) or (kind in b"xL" and size > MAX_HEADER_BYTES):
                     raise ValueError
                 if offset + BLOCK + size > self.end:
-                    raise DamagedShard(self.name, offset, "the tar is cut short inside this member")
+                    raise DamagedShard(self.name, offset, "the tar is cut short inside this member", _CUT)
                 if kind == b"x":
                     data = self.read(offset + BLOCK, size)
                     if b" path=" in data or b" size=" in data:
@@ -98,9 +110,6 @@ class TarWalker:
                 elif kind == b"L":
                     long_name = self.read(offset + BLOCK, size).rstrip(b"\0")
             except ValueError:
-                if offset == self.start and header.startswith(b"\x1f\x8b"):
-                    remedy = "It cannot be read by offset: convert it with `swinvit pack`."
-                    raise DamagedShard(self.name, offset, "the shard is gzipped", remedy) from None
                 raise DamagedShard(self.name, offset, "this is not a valid tar header") from None
             if kind in b"0\x007":
                 name = long_name or header[:100].partition(b"\0")[0]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from swinvit.data.decode import decode, glance
+from swinvit.data.decode import decode, glance, values_if_deep
 from swinvit.dedup.compiling import compiled
 
 VERSION = 2
@@ -68,5 +68,6 @@ def fingerprint(data: bytes) -> Fingerprint:
 
 
 def pixel_hash(data: bytes) -> int:
-    pixels = decode(data)
+    deep = values_if_deep(data)
+    pixels = decode(data) if deep is None else deep.astype(np.float64)
     return xxhash.xxh3_64_intdigest(np.ascontiguousarray(pixels).data, len(pixels))

@@ -1,6 +1,7 @@
 """Comparing a data set with test sets and with itself, and the lists that say what was found."""
 
 import csv
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,13 +17,13 @@ from swinvit.dedup import scan, verify
 from swinvit.dedup.identical import identical_between, identical_within
 from swinvit.dedup.stored import BLOCK_ROWS, Fingerprints
 from swinvit.errors import UserError
-from swinvit.files import read_lines, write_csv, write_json, write_text
+from swinvit.files import digest, read_json, read_lines, write_csv, write_json, write_text
 from swinvit.processes import ArrayTask, usable_cores
 
 WITHIN = "(within)"
 FALSE_MATCH_RATE = 3e-9  # a pair: the 95% upper bound from what benchmarks/copies.py found
 SUMMARY, EXCLUDE, PAIRS, UNREADABLE = "summary.json", "exclude.txt", "pairs.csv", "unreadable.txt"
-OVERRULED = "overruled.csv"
+OVERRULED, JUDGED = "overruled.csv", "overruled.json"
 FINGERPRINTS, MATCHES = "fingerprints", "matches"
 COLUMNS = ["train_key", "test_set", "test_key", "score"]
 TestSets = dict[str, tuple[Dataset, np.ndarray]]
@@ -61,7 +62,7 @@ def _pairs(corpus: Dataset, name: str, test: Dataset, identical: np.ndarray, mat
     ]
 
 
-def _without_overruled(pairs: list[Pair], path: Path) -> list[Pair]:
+def _overruled(pairs: list[Pair], path: Path) -> set[Pair]:
     """The user's list holds rows of pairs.csv, as a text editor or a spreadsheet saves them."""
 
     def plain(cell: str) -> str:
@@ -85,7 +86,23 @@ def _without_overruled(pairs: list[Pair], path: Path) -> list[Pair]:
                 overruled.add(named[0])
         elif line.strip(',;\t"') and not line.lstrip('"').startswith("#") and "train_key" not in line.lower():
             warn(f"{path}, line {number} is not one of the pairs found, and changes nothing: {line[:80]}")
-    return [pair for pair in pairs if pair not in overruled]
+    return overruled
+
+
+def _still_of_the_same_images(overruled: set[Pair], hashes_of: Callable[[Pair], str], path: Path) -> set[Pair]:
+    """A verdict holds for the two images that it was first seen with. `path` remembers those."""
+    before = read_json(path) if path.exists() else {}
+    now = {pair: hashes_of(pair) for pair in overruled}
+    judged = {pair: before.get(digest(pair[:3]), now[pair]) for pair in overruled}
+    if before or judged:
+        write_json(path, {digest(pair[:3]): hashes for pair, hashes in judged.items()})
+    for pair in overruled:
+        if judged[pair] != now[pair]:
+            warn(
+                f"{pair.train_key} or {pair.test_key} has changed since you overruled the pair, so it counts again. "
+                f"To overrule it anew, run dedup once without its row in {OVERRULED}."
+            )
+    return {pair for pair in overruled if judged[pair] == now[pair]}
 
 
 def _guarded(name: str, test: Fingerprints, facts: np.ndarray) -> Guarded:
@@ -152,12 +169,17 @@ class Comparison:
             pairs += _pairs(corpus.dataset, WITHIN, corpus.dataset, identical_within(corpus, facts, work), matches)
         return sorted(pairs, key=lambda pair: (pair.score, pair.train_row, pair.test_set, pair.test_row)), facts
 
+    def _hashes_of(self, pair: Pair) -> str:
+        sides = (self.corpus, pair.train_row), (self.tests.get(pair.test_set, self.corpus), pair.test_row)
+        return digest([int(images.only(np.array([row])).facts()["file_hash"][0]) for images, row in sides])
+
     def finish(self) -> Findings:
         corpus, overruled = self.corpus.dataset, self.out / OVERRULED
         flagged, facts = self._flagged()
         if not overruled.exists():
             write_text(overruled, "# Rows of pairs.csv that are not copies. Paste them below, and run dedup again.\n")
-        pairs = _without_overruled(flagged, overruled)
+        named = _still_of_the_same_images(_overruled(flagged, overruled), self._hashes_of, self.matches / JUDGED)
+        pairs = [pair for pair in flagged if pair not in named]
 
         own_unreadable = np.flatnonzero(~facts["readable"]).tolist()
         unreadable = list(map(corpus.where, own_unreadable))
@@ -168,7 +190,8 @@ class Comparison:
 
         compared = self.tests | ({WITHIN: self.corpus} if self.within else {})
         guarded = {name: _guarded(name, test, test.facts()) for name, test in compared.items()}
-        evidence = Evidence(self.corpus.contents.read(facts["file_hash"]), [guarded[name] for name in self.tests])
+        certain = [guarded[name] for name, test in self.tests.items() if test.facts()["readable"].all()]
+        evidence = Evidence(self.corpus.contents.read(facts["file_hash"]), certain)
         summary = {
             "version": SUMMARY_VERSION,
             "data": corpus.name,
@@ -190,4 +213,4 @@ def write_lists(findings: Findings, folder: Path) -> None:
     write_text(folder / UNREADABLE, "".join(f"{place}\n" for place in findings.unreadable))
     write_csv(folder / PAIRS, [COLUMNS, *(pair[:4] for pair in findings.pairs)])
     write_text(folder / EXCLUDE, exclusion_text(findings.corpus, findings.excluded, findings.evidence))
-    write_json(folder / SUMMARY, findings.summary)
+    write_json(folder / SUMMARY, findings.summary | {"seal": digest(findings.summary)})

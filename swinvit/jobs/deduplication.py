@@ -12,7 +12,11 @@ from swinvit.data.addresses import REDACTED, describe, is_remote
 from swinvit.data.contents import version_of
 from swinvit.data.dataset import Dataset
 from swinvit.data.exclusions import SCANNED, SUMMARY_VERSION
+from swinvit.data.fields import Fields
+from swinvit.data.layouts.asking import explicit_parts, joined_parts
 from swinvit.data.sources import open_dataset
+from swinvit.data.split_names import ROLES
+from swinvit.data.understanding import announce
 from swinvit.dedup import results
 from swinvit.dedup.results import EXCLUDE, PAIRS, SUMMARY, UNREADABLE, WITHIN, Comparison, TestSets
 from swinvit.errors import UserError, nearest
@@ -28,7 +32,12 @@ from swinvit.transfer.tasks import names_and_addresses
 VERSION = 1
 PAGE, REGISTER, EARLIER = "report.html", "test_sets.json", "earlier"
 LISTS = (SUMMARY, EXCLUDE, PAIRS, UNREADABLE, PAGE)
-WORK = (f"{results.FINGERPRINTS}/v[0-9]", f"{results.MATCHES}/{HEX_NAME}", f"{results.MATCHES}/pixels")
+WORK = (
+    f"{results.FINGERPRINTS}/v[0-9]",
+    f"{results.MATCHES}/{HEX_NAME}",
+    f"{results.MATCHES}/pixels",
+    f"{results.MATCHES}/{results.JUDGED}",
+)
 DROP_WITHIN = "within"
 
 
@@ -106,6 +115,8 @@ def _without(register: Register, dropped: Sequence[str]) -> Register:
 
 
 def _from_anywhere(address: str) -> str:
+    if splits := explicit_parts(address):
+        return joined_parts({name: _from_anywhere(part) if name in ROLES else part for name, part in splits.items()})
     parts = address.split("::")
     is_path = [not (is_remote(part) or part == "download" or part.startswith("$")) for part in parts]
     return "::".join(os.path.abspath(os.path.expanduser(p)) if path else describe(p) for p, path in zip(parts, is_path))
@@ -180,7 +191,7 @@ def _drop_repeated_list(out: Path) -> None:
 
 def deduplicate(
     data: str,
-    label_field: str | None,
+    fields: Fields,
     specs: Sequence[str],
     within: bool,
     dropped: Sequence[str],
@@ -188,13 +199,16 @@ def deduplicate(
     task: ArrayTask | None = None,
 ) -> dict[str, Any] | None:
     """Returns the summary. An array's `task` only does its share of the search."""
-    output, corpus = Output(out, DEDUP), open_dataset(data, label_field=label_field)
+    output, corpus = Output(out, DEDUP), open_dataset(data, fields=fields)
     register = _without(read_register(out), dropped)
     requests, tests = _gather(register, specs, corpus, out)
     within = within or register.within
     if not (tests or within):
         raise UserError("There is nothing to compare with. Pass --against <test set>, or --within.")
 
+    announce(corpus, "Searching")
+    for name, (dataset, rows) in tests.items():
+        announce(dataset, f"Guarding {name}" if len(rows) == len(dataset) else f"Guarding {name}, {len(rows):,} of")
     output.reserve()
     with output.replacing(REGISTER) as new:
         write_json(new / REGISTER, {"version": VERSION, "test_sets": list(map(asdict, requests)), "within": within})
@@ -215,5 +229,8 @@ def deduplicate(
     if earlier and earlier.exists():
         say(f"The list has changed. A run that began with the one before continues with data.exclude={earlier}")
     if findings.unreadable:
-        warn(f"{len(findings.unreadable)} images could not be decoded and were not compared. See {out / UNREADABLE}.")
+        warn(
+            f"{len(findings.unreadable)} images could not be decoded and were not compared, so no run is clean "
+            f"against a test set that has one. See {out / UNREADABLE}."
+        )
     return findings.summary

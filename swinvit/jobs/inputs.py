@@ -9,10 +9,13 @@ from swinvit import checkpoints
 from swinvit.data.addresses import SHARD_SUFFIXES, expand, is_remote
 from swinvit.data.classes import class_list_beside, list_digest
 from swinvit.data.contents import version_of
-from swinvit.data.folders import LIST_SUFFIXES, from_list
+from swinvit.data.fields import Fields
 from swinvit.data.index import is_index
 from swinvit.data.indexing import stamps_of
-from swinvit.data.sources import PACKED_INDEX, is_packed, open_dataset
+from swinvit.data.layouts.asking import explicit_parts
+from swinvit.data.lists import LIST_SUFFIXES, from_list
+from swinvit.data.source import PACKED_INDEX, is_packed, source_at
+from swinvit.data.sources import open_source
 from swinvit.errors import UserError
 from swinvit.files import checksum, digest
 from swinvit.train.due import RESULTS
@@ -47,7 +50,7 @@ def _of_folder(path: Path) -> list[Any]:
 def _of_indexed(path: Path) -> list[str]:
     """The same for a pack that has been made again from the same images."""
     inner = [entry for entry in sorted(path.iterdir()) if entry.name != PACKED_INDEX and is_packed(entry)]
-    return [version_of(open_dataset(str(folder))) for folder in (path, *inner)]
+    return [version_of(open_source(source_at(folder, Fields()))) for folder in (path, *inner)]
 
 
 def _of_path(path: Path, with_results: bool, weights_only: bool) -> Any:
@@ -69,7 +72,9 @@ def state_of(address: str, with_results: bool = False, weights_only: bool = Fals
         return cached_revision(address.removeprefix("hf:"))
     folder = address.rpartition("#")[0]
     try:
-        addresses = expand(folder if folder and Path(folder, "_info.json").exists() else address)
+        if splits := explicit_parts(address):
+            return [state_of(part, with_results, weights_only) for part in splits.values()]
+        addresses = expand(folder if folder and os.path.exists(folder) and not os.path.exists(address) else address)
     except (UserError, OSError, ValueError):
         return None
     try:

@@ -146,7 +146,7 @@ def make_plan(recipe: Recipe, cluster: Cluster) -> dict[str, Any]:
         "parameters": parameters,
         "samples": corpus.order.size,
         "classes": len(corpus.classes),
-        "excluded": corpus.selection.excluded,
+        "excluded": len(corpus.excluded),
         "clean_against": [test.name for test in corpus.clean_against],
         "steps_per_epoch": corpus.order.steps_per_epoch,
         "steps": total,

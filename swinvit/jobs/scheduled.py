@@ -46,9 +46,9 @@ def _versions(transfer: Transfer) -> Versions:
     if not transfer.tasks:
         return {}
     from swinvit.transfer.results import data_of
-    from swinvit.transfer.tasks import open_task, parse_all
+    from swinvit.transfer.tasks import open_tasks
 
-    return {name: data_of(open_task(name, layout)) for name, layout in parse_all(task_specs(transfer))}
+    return {task.name: data_of(task) for task in open_tasks(task_specs(transfer))}
 
 
 def check_tasks(recipe: Recipe) -> Versions:

@@ -20,10 +20,10 @@ class Card:
         """Of loaded weights and all that decides what they compute. Settings at their defaults are left out."""
         defaults = {each.name: each.default for each in fields(self.config)}
         config = {name: value for name, value in asdict(self.config).items() if value != defaults[name]}
-        return digest(self.origin["checksum"], config, asdict(self.preprocessing), self.classes)
+        return digest(self.origin["checksum"], config, self.preprocessing.to_json(), self.classes)
 
     def to_json(self) -> dict[str, Any]:
-        return {"family": family_of(self.config), **asdict(self)}
+        return {"family": family_of(self.config), **asdict(self), "preprocessing": self.preprocessing.to_json()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Card":

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
+from swinvit.console import warn
 from swinvit.errors import UserError
-from swinvit.files import read_json, write_json
+from swinvit.files import checksum, read_json, write_json
 from swinvit.models import timm_format, transformers_format
 from swinvit.models.adapt import with_learned_positions
 from swinvit.models.attention import Attention
@@ -53,8 +54,16 @@ def export(weights: str, out: Path, library: str = "timm", backbone: bool = Fals
             state[f"{before}.bias"] = state[f"{before}.bias"] * gamma
 
     card = replace(card, config=replace(card.config, **changes), classes=None if backbone else card.classes)  # type: ignore[arg-type]
+    if value_range := card.preprocessing.value_range:
+        warn(f"{library} cannot store data.value_range. Scale deep images from {list(value_range)} to 8 bits for it.")
     files, state = (timm_format if library == "timm" else transformers_format).write(card, state)
     with output.replacing() as folder:
-        for name, content in (files | {ORIGIN_FILE: {"version": 1, "origin": card.origin}}).items():
-            write_json(folder / name, content)
         save_file({name: t.contiguous() for name, t in state.items()}, folder / "model.safetensors", {"format": "pt"})
+        files[ORIGIN_FILE] = {
+            "version": 1,
+            "origin": card.origin,
+            "exported": checksum(folder / "model.safetensors"),
+            "value_range": card.preprocessing.value_range,
+        }
+        for name, content in files.items():
+            write_json(folder / name, content)

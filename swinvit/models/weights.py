@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from swinvit import checkpoints
+from swinvit.console import warn
 from swinvit.disks import explain
 from swinvit.errors import UserError
 from swinvit.files import checksum, read_json
@@ -84,6 +85,17 @@ def _missing_files(folder: Path) -> list[str]:
     return [name for name in needed if not (folder / name).exists()]
 
 
+def _with_origin(card: Card, folder: Path) -> Card:
+    """What an export says of its training holds only for the weights that were exported."""
+    stored = read_json(folder / ORIGIN_FILE, 1)
+    if value_range := stored.get("value_range"):
+        card = replace(card, preprocessing=replace(card.preprocessing, value_range=tuple(value_range)))
+    if "exported" in stored and stored["exported"] != checksum(folder / "model.safetensors"):
+        warn(f"The weights in {folder} are not those that swinvit exported, so what they were trained on is unknown.")
+        return card
+    return replace(card, origin=stored["origin"])
+
+
 def _read_published(folder: Path) -> tuple[Card, State]:
     if missing := _missing_files(folder):
         raise UserError(f"{folder} has no {missing[0]}. {_remedy_for(missing[0])}")
@@ -97,7 +109,7 @@ def _read_published(folder: Path) -> tuple[Card, State]:
     except (KeyError, SafetensorError) as error:
         raise UserError(f"{folder} is not a whole timm or transformers model ({error!r}). Fetch it again.") from None
     if (folder / ORIGIN_FILE).exists():
-        card = replace(card, origin=read_json(folder / ORIGIN_FILE, 1)["origin"])
+        card = _with_origin(card, folder)
     return card, state
 
 
@@ -158,3 +170,10 @@ def assemble(card: Card, state: State) -> Encoder:
 def load_model(weights: str | Path, ema: bool = False) -> Encoder:
     """A model in evaluation mode, with its classes and preprocessing in `.card`."""
     return assemble(*read_weights(weights, ema))
+
+
+def with_value_range(model: Encoder, value_range: tuple[float, float] | None) -> Encoder:
+    """For images of more than 8 bits, in place of any range that the weights bring."""
+    if value_range:
+        model.card = replace(model.card, preprocessing=replace(model.card.preprocessing, value_range=value_range))
+    return model

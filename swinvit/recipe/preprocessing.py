@@ -1,6 +1,7 @@
 """How images are prepared for a model. It travels with the weights."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from swinvit.recipe.schema import Data
 
@@ -13,7 +14,12 @@ class Preprocessing:
     crop: float = 1.0  # resize to size / crop, then keep the centre
     squash: bool = False  # both sides to that length, in place of the shorter one
     interpolation: str = "bicubic"
+    value_range: tuple[float, float] | None = None  # what is black and white in images of more than 8 bits
 
     @classmethod
     def of(cls, data: Data) -> "Preprocessing":
-        return cls(data.image_size, data.mean, data.std, data.val_crop, data.val_squash)
+        return cls(data.image_size, data.mean, data.std, data.val_crop, data.val_squash, value_range=data.value_range)
+
+    def to_json(self) -> dict[str, Any]:
+        """Without what is unset, so that a new setting changes no digest."""
+        return {name: value for name, value in asdict(self).items() if value is not None}

@@ -4,7 +4,16 @@ import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 _DURATION = re.compile(r"(\d+\.?\d*(?:e\d+)?) *(steps?|epochs?|%)", re.IGNORECASE)
 
@@ -15,12 +24,19 @@ def _check_duration(value: int | str) -> int | str:
     return value
 
 
+def _check_rises(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] >= bounds[1]:
+        raise ValueError("write the value for black first, and then a higher one for white")
+    return bounds
+
+
 Duration = Annotated[int | str, AfterValidator(_check_duration)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=0)]
+ValueRange = Annotated[tuple[float, float], AfterValidator(_check_rises)]
 Address = str | list[str]
 Protocol = Literal["fewshot", "knn", "linear", "finetune", "vtab"]
 
@@ -85,15 +101,23 @@ class Model(Section):
 
 class Data(Section):
     train: Address | None = None
-    """A packed folder, an index, shards, a folder of class folders, or a `path,label` list."""
+    """A packed folder, an index, shards, class folders or a `path,label` list. `[a,b]` trains on a mixture of them."""
+    weights: list[Positive] | None = None
+    """For a mixture, each source's share of a batch, such as `[3,1]`. If unset, the shares follow their sizes."""
     val: Address | None = None
     """The same for validation. If unset, the split that `pack --holdout` left in `data.train`; `none` for none."""
     index: str | None = None
     """The folder given to `swinvit index --out`, where `data.train` names the shards themselves."""
     classes: str | None = None
     """A file with one class name a line, in label order."""
+    image_field: str | None = None
+    """The member of each sample that is its image, where its name does not tell."""
     label_field: str | None = None
-    """The field of each sample's `.json` that holds its label, in place of `.cls`."""
+    """The member or `.json` field that holds each sample's label, where its name does not tell; `none` for none."""
+    caption_field: str | None = None
+    """The member or `.json` field that holds each sample's caption, where its name does not tell; `none` for none."""
+    value_range: ValueRange | None = None
+    """The values that are black and white in images of more than 8 bits, such as `[0,1023]`."""
     exclude: Address | None = None
     """Lists of samples to leave out, from `swinvit dedup`. `required` refuses to run without one; `none` waives it."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -305,6 +329,19 @@ class Transfer(Section):
     """Options of `swinvit transfer` for these jobs, such as `{rule: swin, seeds: 3}`."""
     submit: bool = True
     """Start the jobs from the training process. Turn off where `swinvit transfer-due` runs from cron."""
+
+    @field_validator("tasks")
+    @classmethod
+    def _join_splits(cls, tasks: dict[str, str]) -> dict[str, str]:
+        """`pets: {train: a, test: b}` arrives as `pets.train` and `pets.test`, and becomes `train:a,test:b`."""
+        joined: dict[str, str] = {}
+        for key, address in tasks.items():
+            name, _, part = key.rpartition(".")
+            if part in ("train", "val", "test", "image", "label") and {f"{name}.train", f"{name}.test"} <= tasks.keys():
+                joined[name] = ",".join(filter(None, [joined.get(name), f"{part}:{address}"]))
+            else:
+                joined[key] = address
+        return joined
 
 
 class Recipe(Section):

@@ -52,7 +52,10 @@ def _on_the_latest_data(entries: list[Entry], path: Path) -> list[Entry]:
     latest = {entry["task"]: entry for entry in sorted(entries, key=lambda entry: entry["written"])}
     kept = [entry for entry in entries if is_on_the_same_data(entry, latest[entry["task"]])]
     if len(kept) < len(entries):
-        warn(f"{len(entries) - len(kept)} results in {path} are left out, since their task has changed since.")
+        tasks = ", ".join(sorted({entry["task"] for entry in entries if entry not in kept}))
+        warn(
+            f"{len(entries) - len(kept)} results in {path} are left out, since later ones of {tasks} are on other data."
+        )
     return kept
 
 

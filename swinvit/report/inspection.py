@@ -113,7 +113,9 @@ def inspect_weights(weights: str, images: str, out: Path, count: int, ema: bool)
 
 
 def log_figures(model: Encoder, corpus: Corpus, board: Any, step: int) -> None:
-    reader, rows = (corpus.val.reader, corpus.val.rows) if corpus.val else (corpus.reader, corpus.order.batches(0)[0])
+    reader, rows = corpus.first_samples()
+    if corpus.validation:
+        reader, rows = corpus.validation[0].reader, corpus.validation[0].rows
     rows = rows[:: max(1, len(rows) // IMAGES_IN_TRAINING)][:IMAGES_IN_TRAINING]
     for name, figure in inspect_model(model, reader, rows[[decodes(data) for data in reader.read(rows)]])[0].items():
         board.add_figure(f"inspect/{name}", figure, step, close=False)

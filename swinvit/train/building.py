@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from swinvit.console import say
-from swinvit.data.classes import imagenet_synsets
 from swinvit.data.corpus import Corpus
 from swinvit.data.randomness import key
+from swinvit.data.synsets import imagenet_synsets
 from swinvit.errors import UserError
 from swinvit.files import checksum
 from swinvit.models.adapt import adapt
@@ -37,7 +37,8 @@ def with_weights_inputs(recipe: Recipe) -> Recipe:
     if recipe.model.init is None:
         return recipe
     inputs = read_preprocessing(recipe.model.init)
-    return with_settings(recipe, {"data.mean": inputs.mean, "data.std": inputs.std})
+    value_range = recipe.data.value_range or inputs.value_range
+    return with_settings(recipe, {"data.mean": inputs.mean, "data.std": inputs.std, "data.value_range": value_range})
 
 
 def run_identity(corpus: Corpus) -> dict[str, Any]:

@@ -63,8 +63,7 @@ class Captioning(Objective):
         self.decoder = Decoder(self.end + 1, model.feature_dim, caption.depth, caption.heads)
 
     def targets(self, corpus: Corpus, batch: Batch) -> tuple[Tensor, Tensor]:
-        assert corpus.dataset.captions
-        texts = [corpus.dataset.captions[row] for row in batch.rows.tolist()]
+        texts = list(map(corpus.mixture.caption, batch.rows.tolist()))
         captions = [self.tokenizer.encode(text, add_special_tokens=False).ids[: self.max_tokens - 1] for text in texts]
         length = min(self.max_tokens, (max(map(len, captions)) // LENGTH_STEP + 1) * LENGTH_STEP)
         tokens, weights = np.full((len(captions), length), self.end), np.zeros((len(captions), length))
@@ -95,11 +94,12 @@ class Captioning(Objective):
             tokens = self.decoder.greedy(self.model.tokens(images), self.end, self.end, self.max_tokens)
             return F.pad(tokens, (0, self.max_tokens - tokens.shape[1]), value=self.end)
 
-        rows, given = corpus.order.batches(0)[0, :SAMPLES_SHOWN], corpus.dataset.captions
+        reader, rows = corpus.first_samples()
+        rows, given = rows[:SAMPLES_SHOWN], reader.dataset.captions
         assert given
-        rows = rows[[decodes(data) for data in corpus.reader.read(rows)]]
+        rows = rows[[decodes(data) for data in reader.read(rows)]]
         lines = [
             f"{self.tokenizer.decode(tokens[tokens != self.end].tolist())}  (given: {given[row]})"
-            for row, tokens in zip(rows.tolist(), runner.apply(caption, corpus.reader, rows))
+            for row, tokens in zip(rows.tolist(), runner.apply(caption, reader, rows))
         ]
         return {"captions": "\n".join(lines)}

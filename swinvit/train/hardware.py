@@ -108,7 +108,7 @@ def preflight(corpus: Corpus, ranks: Ranks, precision: str, share: range, step: 
     matrix = torch.ones(side, side, device=device, dtype=DTYPES[precision])
     rows = next(corpus.order.windows(corpus.order.lanes_over(share).start, step))
     began = time.perf_counter()
-    size = sum(map(len, corpus.reader.read(np.asarray(rows))))
+    size = sum(map(len, corpus.mixture.read(np.asarray(rows))))
     own: dict[str, Any] = {
         "read_mb_s": size / (time.perf_counter() - began) / 1e6,
         "matrix_tflops": 2 * side**3 / best_seconds(lambda: matrix @ matrix, device) / 1e12,

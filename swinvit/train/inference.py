@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from swinvit.console import Progress
-from swinvit.data.corpus import Split
 from swinvit.data.loader import default_workers, load_rows
 from swinvit.data.order import split_evenly
 from swinvit.data.reader import Reader
+from swinvit.data.splits import Split
 from swinvit.errors import Diverged, Outage
 from swinvit.models.encoder import Encoder
 from swinvit.recipe.preprocessing import Preprocessing
@@ -19,6 +19,20 @@ from swinvit.train.ranks import Ranks
 from swinvit.train.tf32 import products_in
 
 BATCH_PIXELS = {"cpu": 1 << 19, "cuda": 1 << 23}
+TOP = 5
+
+
+@dataclass(frozen=True)
+class Predictions:
+    top: np.ndarray  # [rows, up to 5] classes, the likeliest first
+    scores: np.ndarray | None = None  # [rows, classes], for images that may have several labels
+
+    @classmethod
+    def of(cls, scores: np.ndarray) -> "Predictions":
+        return cls(np.argsort(-scores, kind="stable")[:, :TOP], scores)
+
+    def take(self, which: np.ndarray) -> "Predictions":
+        return Predictions(self.top[which], None if self.scores is None else self.scores[which])
 
 
 class OutageOnAllRanks(Outage):
@@ -64,17 +78,31 @@ class Runner:
             results += of_rank
         return np.concatenate(results)
 
-    def top_classes(self, model: Encoder, split: Split) -> np.ndarray:
-        """[rows, up to 5], the likeliest first."""
+    def predict(
+        self, model: Encoder, split: Split, among: np.ndarray | None = None, with_scores: bool = False
+    ) -> Predictions:
+        """`among` are the only classes that may be predicted."""
+        allowed = None if among is None else torch.from_numpy(among).to(self.ranks.device)
+
+        def scores_of(images: Tensor) -> Tensor:
+            logits = model(images)
+            return logits if allowed is None else logits[:, allowed]
 
         def best(images: Tensor) -> Tensor:
-            logits = model(images)
-            return torch.where(logits.isfinite().all(1, keepdim=True), logits.topk(min(5, logits.shape[1])).indices, -1)
+            scores = scores_of(images)
+            return torch.where(
+                scores.isfinite().all(1, keepdim=True), scores.topk(min(TOP, scores.shape[1])).indices, -1
+            )
 
-        top = self.apply(best, split.reader, split.rows)
-        if (top < 0).any():
+        if with_scores and among is None:
+            scores = self.apply(scores_of, split.reader, split.rows)
+            predictions, is_finite = Predictions.of(scores), np.isfinite(scores).all()
+        else:
+            top = self.apply(best, split.reader, split.rows)
+            predictions, is_finite = Predictions(top if among is None else among[top]), (top >= 0).all()
+        if not is_finite:
             raise Diverged("The model's output is not finite, so it has no accuracy. Use an earlier checkpoint.")
-        return top
+        return predictions
 
 
 def hits(top: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -82,6 +110,10 @@ def hits(top: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return (top[:, :, None] == labels[:, None]).any(2)
 
 
-def accuracy(top: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    right = hits(top, labels)
+def accuracy_of(right: np.ndarray) -> dict[str, float]:
+    """Given the `hits`."""
     return {"n": len(right), "top1": float(right[:, 0].mean()), "top5": float(right.any(1).mean())}
+
+
+def accuracy(top: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    return accuracy_of(hits(top, labels))

@@ -12,6 +12,7 @@ from swinvit import checkpoints
 from swinvit.console import say
 from swinvit.data.addresses import is_remote
 from swinvit.data.corpus import Corpus, open_corpus
+from swinvit.data.understanding import announce
 from swinvit.errors import Outage, UserError
 from swinvit.partials import remove
 from swinvit.processes import StopSignals
@@ -49,8 +50,15 @@ def _announce(run: Session, resumed: bool) -> None:
     say(f"{parameters / 1e6:.1f}M parameters, " + ", ".join(f"{name} {value}" for name, value in facts.items()))
     guarded = ", ".join(test["name"] for test in run.card.origin["clean_against"])
     clean = f"clean against {guarded}" if guarded else "not checked for copies of any test set"
+    if not guarded and corpus.clean_against:
+        clean = "clean against no test set, since the weights that it starts from are not"
+    elif not guarded and len(corpus.selections) > 1 and corpus.exclusion_digest:
+        clean = "clean against no test set, since none has been checked for all of its sources"
+    if len(corpus.selections) > 1:
+        for dataset in corpus.mixture.datasets:
+            announce(dataset, "Source")
     targets = f"in {len(corpus.classes):,} classes" if corpus.classes else "with captions"
-    say(f"{corpus.order.size:,} samples {targets}, {corpus.selection.excluded:,} excluded, {clean}.")
+    say(f"{corpus.order.size:,} samples {targets}, {len(corpus.excluded):,} excluded, {clean}.")
     say(f"{'Continuing' if run.start else 'Starting'} at step {run.start} of {corpus.schedule.total}.")
     if run.ranks.leads:
         run.folder.record(
@@ -86,7 +94,7 @@ def _take_folder(folder: RunFolder, corpus: Corpus, layout: Layout, hooks: Hooks
 def _stall_seconds(corpus: Corpus) -> float:
     """Waiting out an outage is no stall."""
     recipe = corpus.recipe
-    datasets = [corpus.dataset, *([corpus.val.reader.dataset] if corpus.val else [])]
+    datasets = [*corpus.mixture.datasets, *(split.reader.dataset for split in corpus.validation)]
     has_remote = any(is_remote(shard.address) for dataset in datasets for shard in dataset.shards)
     return 60 * (recipe.run.stall_minutes + (recipe.data.patience_minutes if has_remote else 0))
 
@@ -123,6 +131,8 @@ def _launch(corpus: Corpus, layout: Layout, hosts: list[str], signals: StopSigna
         start = ranks.on_leader(lock_and_take)
         if start.step >= corpus.schedule.total:
             say(f"{folder.path} is complete, at step {start.step}.")
+            if corpus.validation:
+                say("Its scores are of the validation data that it had then. `swinvit evaluate` scores any other.")
             return True
         if recipe.run.stop_at and start.step >= recipe.run.stop_at:
             raise UserError(f"{folder.path} has reached run.stop_at={recipe.run.stop_at}. Raise or remove it.")

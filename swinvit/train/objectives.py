@@ -13,7 +13,7 @@ from swinvit.data.randomness import key, uniform
 from swinvit.kernels.upload import send
 from swinvit.models.encoder import Encoder
 from swinvit.recipe.schema import Train
-from swinvit.train.inference import Runner, accuracy
+from swinvit.train.inference import Runner, accuracy_of, hits
 
 
 class Objective(nn.Module):
@@ -75,7 +75,7 @@ class Classification(Objective):
         self.sigmoid, self.smoothing = train.objective == "sigmoid", train.label_smoothing
 
     def targets(self, corpus: Corpus, batch: Batch) -> tuple[Tensor, Tensor]:
-        return sparse_targets(corpus.dataset, batch, sum_to_one=not self.sigmoid)
+        return sparse_targets(corpus.mixture, batch, sum_to_one=not self.sigmoid)
 
     def forward(self, images: Tensor, draws: np.ndarray | None, patches: Tensor | None, *targets: Tensor) -> Tensor:
         labels, weights = targets
@@ -84,6 +84,5 @@ class Classification(Objective):
         ).sum()
 
     def assess(self, corpus: Corpus, runner: Runner) -> dict[str, float | str]:
-        if corpus.val is None:
-            return {}
-        return dict(accuracy(runner.top_classes(self.model, corpus.val), corpus.val.labels))
+        right = [hits(runner.predict(self.model, split).top, split.labels) for split in corpus.validation]
+        return dict(accuracy_of(np.concatenate(right))) if right else {}

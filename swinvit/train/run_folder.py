@@ -28,7 +28,8 @@ OUT_OF_MEMORY = "out_of_memory"  # an event
 LAYOUT_SECTIONS = ("parallel.", "run.", "transfer.")
 LAYOUT_KEYS = {f"train.{key}" for key in ("micro_batch_size", "deterministic", "max_skipped", "fp32_residual")}
 LAYOUT_KEYS |= {f"train.{key}" for key in ("compile", "cuda_graphs", "fused_kernels", "fused_windows")}
-LAYOUT_KEYS |= {f"data.{key}" for key in ("train", "val", "index", "classes", "exclude", "label_field")}
+LAYOUT_KEYS |= {f"data.{key}" for key in ("train", "val", "index", "classes", "exclude")}
+LAYOUT_KEYS |= {f"data.{key}_field" for key in ("image", "label", "caption")}
 LAYOUT_KEYS |= {f"data.{key}" for key in ("workers", "max_bad", "cache_dir", "cache_gb", "stage", "patience_minutes")}
 
 
@@ -174,7 +175,9 @@ class RunFolder:
     def prune(self, keep: int, is_awaited: Callable[[Path], bool]) -> None:
         for checkpoint in checkpoints.list_checkpoints(self.path)[:-keep]:
             try:
-                if checkpoints.read_manifest(checkpoint)["milestone"] or is_awaited(checkpoint):
+                manifest = checkpoints.read_manifest(checkpoint)
+                holds_other_files = set(os.listdir(checkpoint)) - {checkpoints.MANIFEST, *manifest["files"]}
+                if manifest["milestone"] or holds_other_files or is_awaited(checkpoint):
                     continue
             except UserError:
                 continue  # what cannot be read is not ours to judge

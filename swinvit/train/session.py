@@ -33,6 +33,9 @@ from swinvit.train.votes import Votes
 from swinvit.train.watchdog import COMPUTING, Watchdog
 
 PROFILED_STEPS = 3
+AFTER_DIVERGING = (
+    "The last good checkpoint is kept: branch from it with run.branch_from and a lower optim.lr or another train.seed."
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ class Start(NamedTuple):
 
 def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: dict[str, Any] | None) -> dict[str, Any]:
     """What the weights have been trained on. `earlier` is the manifest of the checkpoint that they continue."""
-    recipe, selection = corpus.recipe, corpus.selection
+    recipe = corpus.recipe
     past = earlier["card"]["origin"] if earlier else model.card.origin if recipe.model.init else None
     clean_against, identity = list(map(asdict, corpus.clean_against)), corpus.identity()
     same_data = earlier and not changed_facts({name: earlier["identity"].get(name) for name in identity}, identity)
@@ -78,13 +81,13 @@ def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: dict[str, Any]
     return {
         "run": str(run.absolute()),
         "seed": recipe.train.seed,
-        "data": corpus.dataset.name,
-        "data_fingerprint": corpus.dataset.fingerprint,
+        "data": corpus.mixture.name,
+        "data_fingerprint": corpus.mixture.fingerprint,
         "data_contents": corpus.contents,
         "samples": corpus.order.size,
-        "exclusion_list": recipe.data.exclude if selection.exclusion_digest else None,
-        "exclusion_digest": selection.exclusion_digest,
-        "excluded": selection.excluded,
+        "exclusion_list": recipe.data.exclude if corpus.exclusion_digest else None,
+        "exclusion_digest": corpus.exclusion_digest,
+        "excluded": len(corpus.excluded),
         "clean_against": clean_against,
         "other_data": other_data,
         "flop": past.get("flop", 0) if past else 0,
@@ -157,8 +160,8 @@ class Session:
         if guard["most_skipped_in_a_row"] >= self.recipe.train.max_skipped:
             self.saver.wait()
             raise Diverged(
-                f"The gradient was not finite for {guard['most_skipped_in_a_row']:.0f} steps in a row. The last good "
-                "checkpoint is kept: branch from it with run.branch_from and a lower optim.lr or another train.seed."
+                f"The gradient was not finite for {guard['most_skipped_in_a_row']:.0f} steps in a row. "
+                f"{AFTER_DIVERGING}"
             )
         return guard
 
@@ -174,9 +177,13 @@ class Session:
             self.log.write(
                 done, values | ({"loss_scale": guard["loss_scale"]} if self.engine.guard.scales_loss else {})
             )
+        is_skipped = guard["skipped_in_a_row"] > 0 and not self.engine.guard.scales_loss
+        if done == self.corpus.schedule.total and (is_skipped or not loss.isfinite()):
+            self.saver.wait()
+            raise Diverged(f"The run's last step had a loss or gradient that was not finite. {AFTER_DIVERGING}")
 
     def assess(self, done: int) -> None:
-        if self.corpus.classes and self.corpus.val is None:
+        if self.corpus.classes and not self.corpus.validation:
             return
         self._check_health()
         runner = Runner(

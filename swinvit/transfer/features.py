@@ -1,6 +1,5 @@
 """A model's features for a task's images, extracted once and kept on disk."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from swinvit.data.contents import version_of
-from swinvit.data.corpus import Split
+from swinvit.data.splits import Split
 from swinvit.errors import UserError
 from swinvit.files import digest
 from swinvit.models.encoder import Encoder
@@ -25,7 +24,7 @@ class Features:
     def of(self, split: Split) -> Tensor:
         """[rows, features]. Only rows that no earlier call has seen go through the model."""
         reader, ranks = split.reader, self.runner.ranks
-        method = VERSION, self.model.card.digest(), asdict(self.runner.inputs), self.runner.precision
+        method = VERSION, self.model.card.digest(), self.runner.inputs.to_json(), self.runner.precision
         folder = self.folder / digest(method, ranks.on_leader(lambda: version_of(reader.dataset)))
         if ranks.leads:
             for partial, _ in abandoned_partials(folder.glob(".*.partial")):

@@ -9,8 +9,8 @@ import numpy as np
 
 from swinvit.checkpoints import list_checkpoints
 from swinvit.data.contents import contents_of
-from swinvit.data.corpus import Split
 from swinvit.data.exclusions import exclusion_text
+from swinvit.data.splits import Split
 from swinvit.errors import Diverged, Stopped
 from swinvit.files import digest, read_json, write_json, write_text
 from swinvit.models.card import Card
@@ -20,11 +20,12 @@ from swinvit.processes import StopSignals
 from swinvit.recipe.documents import read_mapping
 from swinvit.recipe.loading import chosen_settings, flatten, settings_of, with_overrides, with_settings
 from swinvit.recipe.schema import Recipe, Train
-from swinvit.train.inference import Runner, accuracy
+from swinvit.train.inference import Predictions, Runner
 from swinvit.train.launch import run_recipe
 from swinvit.train.ranks import join
 from swinvit.train.run_folder import RECIPE, training_settings
 from swinvit.train.tf32 import transfer_precision
+from swinvit.transfer.metrics import MAP, TOP1, figures_of
 from swinvit.transfer.names import canonical
 from swinvit.transfer.results import FINETUNE
 from swinvit.transfer.rules import rule_for, window_at
@@ -58,8 +59,8 @@ def _folder_for(parent: Path, stem: str, task: Task, card: Card, recipe: Recipe)
     return folder
 
 
-class Predictions(NamedTuple):
-    top: np.ndarray  # each image's likeliest classes
+class Tested(NamedTuple):
+    predictions: Predictions
     precision: str
 
 
@@ -84,9 +85,13 @@ class Finetuning:
         signals: StopSignals | None,
     ) -> "Finetuning":
         settings, grid = rule_for(rule, task, card)
+        source = task.layout.pool
+        assert source
         settings |= {
             "model.init": card.origin["weights"],
-            "data.train": task.layout.train,
+            "data.train": source.address,
+            "data.image_field": source.fields.image,
+            "data.label_field": source.fields.label,
             "optim.lr": 0,
             "run.keep": 1,
         }
@@ -102,19 +107,20 @@ class Finetuning:
         """A batch holds no image twice."""
         return min(self.recipe.train.batch_size, len(train))
 
-    def _stored(self, path: Path, run: Path, test: Split, tested: str) -> Predictions | None:
+    def _stored(self, path: Path, run: Path, test: Split, tested: str) -> Tested | None:
         """Earlier predictions, if they are for those images. The folder's name vouches for held-out training images."""
         if not path.exists():
             return None
         stored = read_json(path, 1)
         is_held_out = test is self.task.val and test.reader.dataset is self.task.pool.reader.dataset
         if is_held_out or stored.get("tested") == tested:
-            return Predictions(np.array(stored["top"]), stored.get("precision", "fp32"))
+            scores = np.array(stored["scores"]) if "scores" in stored else None
+            return Tested(Predictions(np.array(stored["top"]), scores), stored.get("precision", "fp32"))
         if not list_checkpoints(run):
             remove(run)  # a sweep keeps no weights, so the run has to be done again
         return None
 
-    def _predict(self, run: Path, train: Split, test: Split, lr: float, seed: int) -> Predictions:
+    def _predict(self, run: Path, train: Split, test: Split, lr: float, seed: int) -> Tested:
         ranks, dataset, stored = join(), train.reader.dataset, run.with_name(f"{run.name}.json")
         tested = ranks.on_leader(lambda: split_version(test))
         if found := ranks.on_leader(lambda: self._stored(stored, run, test, tested)):
@@ -143,26 +149,29 @@ class Finetuning:
         model = load_model(run).to(ranks.device)
         inputs = replace(model.card.preprocessing, interpolation=self.card.preprocessing.interpolation)
         precision = transfer_precision(ranks.device)
-        top = Runner(inputs, ranks, precision=precision).top_classes(model, test)
-        record = {"version": 1, "top": top.tolist(), "precision": precision, "tested": tested}
+        runner = Runner(inputs, ranks, precision=precision)
+        predictions = runner.predict(model, test, with_scores=self.task.metric == MAP)
+        record = {"version": 1, "top": predictions.top.tolist(), "precision": precision, "tested": tested}
+        if predictions.scores is not None:
+            record["scores"] = predictions.scores.tolist()
         ranks.on_leader(lambda: write_json(stored, record))
-        return Predictions(top, precision)
+        return Tested(predictions, precision)
 
     def validate(self, lr: float) -> float:
-        """Top-1 on held-out training data. A rate that diverges scores 0."""
+        """Top-1, or mean average precision, on held-out training data. A rate that diverges scores 0."""
         run = self.folder / f"lr-{lr:g}"
         try:
-            top = self._predict(run, self.task.train, self.task.val, lr, seed=0).top
+            predictions = self._predict(run, self.task.train, self.task.val, lr, seed=0).predictions
         except Diverged:
             return 0.0
         join().on_leader(lambda: remove(run / "checkpoints"))
-        return accuracy(top, self.task.val.labels)["top1"]
+        return float(figures_of(predictions, self.task.val.labels)[MAP if self.task.metric == MAP else TOP1])
 
     def sweep(self) -> dict[str, Any]:
         """The rate to use, and each candidate's held-out top-1."""
         scores = {lr: self.validate(lr) for lr in self.rates} if len(self.rates) > 1 else {}
         return {"lr": max(scores, key=scores.__getitem__, default=self.rates[0]), "held_out_top1": scores}
 
-    def final(self, seed: int) -> Predictions:
+    def final(self, seed: int) -> Tested:
         lr = self.sweep()["lr"]
         return self._predict(self.folder / f"final-lr-{lr:g}-seed-{seed}", self.task.pool, self.task.test, lr, seed)

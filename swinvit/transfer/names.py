@@ -20,7 +20,7 @@ VTAB = [name for group in VTAB_GROUPS.values() for name in group]
 # Mirroring or cropping would change the label of these (Kolesnikov et al., 2020).
 NO_FLIP = {"dspritesloc", "dspritesori", "smallnorbazi"}
 NO_CROP = {"clevrcount", "clevrdist", "dmlab", "kitti", "dspritesloc"}
-MEAN_PER_CLASS = {"pets", "flowers102", "caltech101"}  # outside VTAB, which is top-1 throughout
+SCORED_PER_CLASS = {"pets", "flowers102", "caltech101"}  # outside VTAB, which is top-1 throughout
 
 _SPELLINGS = {
     "pets": r"(oxford)?(iiit)?pets?",

@@ -7,7 +7,7 @@ from pydantic import PositiveFloat, PositiveInt, ValidationError
 
 from swinvit.errors import UserError
 from swinvit.recipe.loading import explain
-from swinvit.recipe.schema import Section
+from swinvit.recipe.schema import Section, ValueRange
 
 FROZEN = ("fewshot", "knn", "linear")
 PROTOCOLS = (*FROZEN, "finetune", "vtab")
@@ -22,6 +22,7 @@ class Options(Section):
     leaks: Path | None = None
     features: Path | None = None
     ema: bool = False
+    value_range: ValueRange | None = None
 
 
 def options_from(given: dict[str, Any], source: str) -> Options:

@@ -1,7 +1,7 @@
 """Running protocols on tasks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,47 +10,47 @@ import torch
 from torch import Tensor
 
 from swinvit.console import warn
-from swinvit.data.corpus import Split
+from swinvit.data.splits import Split
 from swinvit.errors import UserError
 from swinvit.models.encoder import Encoder
-from swinvit.models.weights import load_model
+from swinvit.models.weights import load_model, with_value_range
 from swinvit.processes import ArrayTask, StopSignals
 from swinvit.recipe.loading import settings_of
-from swinvit.train.inference import Runner
+from swinvit.train.inference import Predictions, Runner
 from swinvit.train.ranks import join
 from swinvit.train.run_folder import training_settings
 from swinvit.train.tf32 import products_in, transfer_precision
 from swinvit.transfer import probes
 from swinvit.transfer.features import Features
 from swinvit.transfer.finetune import Finetuning
-from swinvit.transfer.names import MEAN_PER_CLASS, canonical
+from swinvit.transfer.metrics import MAP, TOP1
 from swinvit.transfer.options import FROZEN, Options
 from swinvit.transfer.results import FEATURES, Entry, ResultsFile, data_of
 from swinvit.transfer.scoring import clean_rows, score
 from swinvit.transfer.spread import spread
-from swinvit.transfer.tasks import Task, as_vtab, open_task, parse_all
+from swinvit.transfer.tasks import Task, announce_task, as_vtab, open_tasks
 
-Outcome = tuple[str, list[np.ndarray], dict[str, Any]]  # the setting, each seed's top classes, and details
+Outcome = tuple[str, list[Predictions], dict[str, Any]]  # the setting, each seed's predictions, and details
 
 
 def _frozen(protocol: str, task: Task, features: Features, options: Options) -> Iterator[Outcome]:
     def pair(split: Split) -> tuple[Tensor, Tensor]:
         values = features.of(split)
-        return values, torch.from_numpy(split.labels[:, 0]).to(values.device)
+        return values, torch.from_numpy(split.labels).to(values.device)
 
-    def top(classifier: probes.Classifier) -> np.ndarray:
-        return probes.top_classes(classifier, test, classes).cpu().numpy()
+    def top(classifier: probes.Classifier) -> Predictions:
+        return probes.predict(classifier, test, classes, with_scores=task.metric == MAP)
 
     test, classes, seeds = features.of(task.test), len(task.classes), range(options.seeds or 3)
     if protocol == "knn":
         yield f"k={probes.NEIGHBOURS}", [top(probes.nearest_neighbours(*pair(task.pool), classes))], {}
     elif protocol == "linear":
         train, val = pair(task.train), pair(task.val)
-        heads, rates = zip(*(probes.linear(*train, classes, *val, seed) for seed in seeds))
+        heads, rates = zip(*(probes.linear(*train, classes, *val, seed, task.metric == MAP) for seed in seeds))
         yield "", list(map(top, heads)), {"lr": rates}
     else:
-        labels = task.pool.labels[:, 0]
-        fewest = np.unique(labels, return_counts=True)[1].min()
+        labels = task.pool.labels
+        fewest = np.unique(labels[labels >= 0], return_counts=True)[1].min()
         if beyond := [shots for shots in options.shots if shots > fewest]:
             warn(f"A class of {task.name} has only {fewest} training images, so it has no {beyond}-shot result.")
         chosen = {
@@ -66,8 +66,7 @@ def _frozen(protocol: str, task: Task, features: Features, options: Options) -> 
 def _entry(task: Task, protocol: str, outcome: Outcome, clean: np.ndarray | None) -> Entry:
     setting, tops, details = outcome
     seeds = [score(top, task.test, task.classes, task.layout.real, clean) for top in tops]
-    per_class = canonical(task.name) in MEAN_PER_CLASS and protocol != "vtab" and not task.layout.vtab
-    metric = "mean_per_class" if per_class else "top1"
+    metric = TOP1 if protocol == "vtab" and task.metric != MAP else task.metric
     return {
         "task": task.name,
         "protocol": protocol,
@@ -92,8 +91,10 @@ class Transfer:
     def __post_init__(self) -> None:
         self.ranks = join()
         self.file = self.ranks.leader_first(lambda: ResultsFile(self.out, self.request))
-        self.tasks = self.ranks.leader_first(lambda: [open_task(*parsed) for parsed in parse_all(self.specs)])
-        self.model: Encoder = load_model(self.weights, self.options.ema)
+        self.tasks = self.ranks.leader_first(lambda: open_tasks(self.specs))
+        for task in self.tasks:
+            announce_task(task)
+        self.model: Encoder = with_value_range(load_model(self.weights, self.options.ema), self.options.value_range)
         self.file.read(self.model.card)  # refuses another's folder now, and not after the work
         self.clean = self.ranks.on_leader(self._find_clean_rows)
         self.data = self.ranks.on_leader(lambda: {task.name: data_of(task) for task in self.tasks})
@@ -123,7 +124,7 @@ class Transfer:
     def _frozen_entries(self, protocol: str) -> Iterator[Entry]:
         runner = Runner(self.model.card.preprocessing, self.ranks, precision=transfer_precision(self.ranks.device))
         features = Features(self.model.to(self.ranks.device), runner, self.options.features or self.out / FEATURES)
-        details = {"preprocessing": asdict(runner.inputs), "precision": runner.precision}
+        details = {"preprocessing": runner.inputs.to_json(), "precision": runner.precision}
         for task in self.tasks:
             with products_in(runner.precision):
                 outcomes = list(_frozen(protocol, task, features, self.options))
@@ -142,7 +143,7 @@ class Transfer:
             rule = ("" if protocol == "vtab" else self.options.rule) + (" (modified)" if self.options.set else "")
             finals = [job.final(seed) for seed in range(self.options.seeds or 1)]
             details["precision"] = " and ".join(sorted({final.precision for final in finals}))
-            outcome = rule.strip(), [final.top for final in finals], details
+            outcome = rule.strip(), [final.predictions for final in finals], details
             yield _entry(job.task, protocol, outcome, self.clean[job.task.name])
 
     def run(self, protocols: Sequence[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from swinvit.data.decode import BadImage, stored_size
 from swinvit.models.card import Card
 from swinvit.models.swin import SwinConfig
 from swinvit.train.building import head_classes
+from swinvit.transfer.metrics import MAP
 from swinvit.transfer.names import NO_CROP, NO_FLIP, canonical
 from swinvit.transfer.tasks import Task
 
@@ -73,6 +74,9 @@ def rule_for(name: str, task: Task, card: Card) -> Rule:
     settings, rates = {"vit": _vit, "bit": _bit, "swin": _swin, "vtab": _vtab}[name](task, card)
     inputs = card.preprocessing
     settings = {"data.val_crop": inputs.crop, "data.val_squash": inputs.squash} | settings
+    settings["data.value_range"] = inputs.value_range
+    if task.metric == MAP:
+        settings["train.objective"] = "sigmoid"
     if canonical(task.name) in NO_FLIP:
         settings["augment.flip"] = False
     if canonical(task.name) in NO_CROP:

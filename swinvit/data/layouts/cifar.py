@@ -1,8 +1,8 @@
-"""Tasks that do not come as image files with a list: they are converted once, into the cache."""
+"""CIFAR, which does not come as image files, and so is converted once into the cache."""
 
-import csv
 import io
 import pickletools
+import re
 import tarfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,14 +11,18 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from swinvit.data.fields import Fields
 from swinvit.data.index import merge_parts, write_part
+from swinvit.data.layouts.layout import Layout
 from swinvit.data.shard_writer import Sample, write_shard
-from swinvit.data.sources import PACKED_INDEX, is_packed
-from swinvit.disks import cache_home, explain
-from swinvit.errors import UserError, nearest
-from swinvit.files import digest, write_text
+from swinvit.data.source import PACKED_INDEX, is_packed, source_at
+from swinvit.data.split_names import TEST, TRAIN
+from swinvit.disks import cache_home
+from swinvit.errors import UserError
+from swinvit.files import digest
 from swinvit.partials import abandoned_partials, remove, scratch_folder
 
+MARKERS = ("test_batch", "test_batch.bin", "meta", "fine_label_names.txt")
 CIFAR_BYTES = 3 * 32 * 32
 MAX_ARCHIVE_MEMBER = 1 << 28
 
@@ -26,13 +30,6 @@ MAX_ARCHIVE_MEMBER = 1 << 28
 def converted_folder(*sources: Path) -> Path:
     stamps = [(str(path.absolute()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
     return cache_home() / "tasks" / digest(stamps)
-
-
-def write_list(path: Path, rows: Iterable[tuple[Path, object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, quoting=csv.QUOTE_ALL).writerows((str(file.absolute()), label) for file, label in rows)
-    write_text(path, text.getvalue())
-    return str(path)
 
 
 def write_arrays(folder: Path, images: np.ndarray, labels: Sequence[int], classes: list[str] | None) -> str:
@@ -50,7 +47,7 @@ def write_arrays(folder: Path, images: np.ndarray, labels: Sequence[int], classe
         shard, scan = write_shard(folder / "images-0.tar", samples())
         with scratch_folder(folder) as scratch:
             write_part(scratch / "part", shard, scan)
-            merge_parts([shard], [scratch / "part"], folder / PACKED_INDEX, classes, None)
+            merge_parts([shard], [scratch / "part"], folder / PACKED_INDEX, classes, Fields())
     return str(folder)
 
 
@@ -122,44 +119,10 @@ def convert_cifar(path: Path) -> tuple[str, str]:
     return addresses[0], addresses[1]
 
 
-def _digits(folder: Path) -> Path:
-    try:
-        from sklearn.datasets import load_digits
-    except ImportError:
-        raise UserError("The digits come with scikit-learn. Run: pip install scikit-learn") from None
-    digits = load_digits()
-    return Path(write_arrays(folder, (digits.images * 255 / 16).round().astype(np.uint8), digits.target, None))
-
-
-def download_task(name: str) -> Path:
-    """Into the cache. Once it is there this needs no network."""
-    folder = cache_home() / "downloads" / name
-    if name == "digits":
-        return _digits(folder)
-    fetchers = {  # torchvision's class, and where it leaves the files
-        "cifar10": ("CIFAR10", "cifar-10-batches-py"),
-        "cifar100": ("CIFAR100", "cifar-100-python"),
-        "pets": ("OxfordIIITPet", "oxford-iiit-pet"),
-        "flowers102": ("Flowers102", "flowers-102"),
-        "eurosat": ("EuroSAT", "eurosat/2750"),
-    }
-    if name not in fetchers:
-        raise UserError(f"{name} cannot be downloaded; give its path. {nearest(name, [*fetchers, 'digits'])}")
-    kind, place = fetchers[name]
-    if not (folder / "done").exists():
-        from torchvision import datasets
-
-        source = getattr(datasets, kind)
-        try:
-            if name.startswith("cifar"):  # its constructor would unpickle them
-                datasets.utils.download_and_extract_archive(
-                    source.url, folder, filename=source.filename, md5=source.tgz_md5
-                )
-            else:
-                source(folder, download=True)
-        except (OSError, RuntimeError) as error:
-            raise explain(error, folder) or UserError(
-                f"Cannot download {name}: {error}. Run `swinvit stage` on a machine with internet."
-            ) from None
-        (folder / "done").touch()
-    return folder / place
+def cifar(root: Path) -> Layout | None:
+    """CIFAR-10 and CIFAR-100 (Krizhevsky, 2009)."""
+    is_archive = re.fullmatch(r"cifar-10+-.*\.(tar\.gz|tgz)", root.name) and root.is_file()
+    if not (is_archive or any((root / name).is_file() for name in MARKERS)):
+        return None
+    train, test = convert_cifar(root)
+    return Layout("CIFAR", {TRAIN: source_at(Path(train), Fields()), TEST: source_at(Path(test), Fields())})

@@ -1,0 +1,123 @@
+"""`swinvit evaluate`: scoring the weights' own head."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from swinvit.console import say
+from swinvit.data.classes import are_synsets, read_classes, require_labels
+from swinvit.data.dataset import Dataset
+from swinvit.data.fields import Fields
+from swinvit.data.layouts.layout import Layout
+from swinvit.data.reader import Reader
+from swinvit.data.sources import open_source
+from swinvit.data.split_names import TEST
+from swinvit.data.splits import Split
+from swinvit.data.synsets import SUBSETS, subset_synsets, synsets_for, variant_named
+from swinvit.data.understanding import announce, require_no_doubt, require_real_classes, used_classes
+from swinvit.errors import UserError
+from swinvit.models.card import Card
+from swinvit.models.weights import load_model, with_value_range
+from swinvit.train.building import head_classes
+from swinvit.train.inference import Runner
+from swinvit.train.ranks import join
+from swinvit.transfer.metrics import fits_average_precision
+from swinvit.transfer.scoring import clean_rows, score
+from swinvit.transfer.tasks import layout_of, names_and_addresses, open_task
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    weights: str
+    data: str
+    classes: Path | None = None
+    real: Path | None = None
+    leaks: Path | None = None
+    ema: bool = False
+    own_classes_only: bool = False
+    value_range: tuple[float, float] | None = None
+    fields: Fields = Fields()
+
+
+@dataclass(frozen=True)
+class _Subset:
+    classes: list[str]
+    protocol: str
+
+
+def _classes_of(card: Card, listed: Path | None, named_by_data: list[str] | None) -> list[str]:
+    count = card.config.num_classes
+    if not count:
+        raise UserError("These weights have no classifier. Use `swinvit transfer`.")
+    classes = read_classes(listed) if listed else head_classes(card)
+    if classes is None and named_by_data and len(named_by_data) == count and are_synsets(named_by_data):
+        classes = named_by_data
+    if classes and len(classes) != count:
+        raise UserError(f"{listed} lists {len(classes)} classes, and the weights have {count}. Give their own list.")
+    return classes or [str(label) for label in range(count)]
+
+
+def _as_numbers_unless_named(dataset: Dataset, head: list[str]) -> Dataset:
+    """Folders called 0 to 999 mean the head's rows, as the same numbers in a list would."""
+    names = dataset.classes or []
+    if not names or not all(map(str.isdecimal, names)) or set(names) <= set(head) or max(map(int, names)) >= len(head):
+        return dataset
+    say("  Its folders' numbers are taken as those of the head's classes, counted from 0.")
+    return replace(dataset, classes=[head[int(name)] for name in names])
+
+
+def _published_subset(task: str, layout: Layout, dataset: Dataset) -> _Subset | None:
+    """ImageNet-A and R, known by their names or by having exactly their classes."""
+    own = synsets_for(dataset.class_names) or used_classes(dataset)
+    names = {layout.kind, variant_named(task), *map(variant_named, Path(dataset.name).parts[-2:])}
+    for variant in SUBSETS if are_synsets(own) else ():
+        published = subset_synsets(variant) or []
+        if variant in names or set(own) == set(published):
+            classes = published if set(own) <= set(published) else own
+            return _Subset(classes, f"{variant}: only the logits of its {len(classes)} classes count")
+    return None
+
+
+def _test_rows(name: str, layout: Layout) -> np.ndarray | None:
+    """Of a published set whose test images are drawn. Other data is scored whole."""
+    return open_task(name, layout).test.rows if layout.train_per_class else None
+
+
+def evaluate(request: Evaluation) -> dict[str, Any]:
+    """Every image once, in fp32, prepared as the weights say."""
+    ranks = join()
+    ((name, address),) = names_and_addresses([request.data]).items()
+    layout = ranks.leader_first(lambda: layout_of(name, address, request.fields))
+    layout.require_clear()
+    source = layout.test or layout.best_for(TEST, name)
+    dataset = ranks.leader_first(lambda: open_source(source, check=ranks.leads))
+    announce(dataset, f"Scoring ({layout.kind})")
+    require_no_doubt(dataset)
+    require_labels(dataset)
+    require_real_classes(dataset, are_known=True)
+
+    model = with_value_range(load_model(request.weights, request.ema), request.value_range).to(ranks.device)
+    head = _classes_of(model.card, request.classes, dataset.classes)
+    dataset = _as_numbers_unless_named(dataset, head)
+    test = Split.of(Reader(dataset), head, request.weights, _test_rows(name, layout))
+    present = np.unique(test.labels[test.labels >= 0])
+    subset = _published_subset(name, layout, dataset)
+    among, protocol = None, f"all {len(head):,} classes of the head count"
+    if request.own_classes_only:
+        among, protocol = present, f"only the logits of the data's {len(present)} classes count"
+    elif subset:
+        among, protocol = np.flatnonzero(np.isin(synsets_for(head) or head, subset.classes)), subset.protocol
+    elif len(present) < len(head):
+        say(f"  It has {len(present):,} of the head's {len(head):,} classes. --own-classes would ignore the others.")
+
+    clean = ranks.on_leader(lambda: clean_rows(test, model.card.origin, request.leaks))
+    runner = Runner(model.card.preprocessing, ranks)
+    predictions = runner.predict(model, test, among, with_scores=fits_average_precision(test, len(head)))
+    return score(predictions, test, head, request.real or layout.real, clean) | {
+        "data": dataset.name,
+        "weights": model.card.origin["weights"],
+        "protocol": protocol,
+        "precision": runner.precision,
+    }
