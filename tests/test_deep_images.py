@@ -67,6 +67,15 @@ def test_images_that_use_their_16_bits_need_no_setting():
     assert np.array_equal(decode(tiff(VALUES * 64), scaling=scaling_for(None)), VALUES >> 2)
 
 
+def test_no_data_values_do_not_flatten_an_image_and_other_units_are_refused():
+    values = GREY.astype(np.float32) / 1023
+    with_a_gap = np.where(GREY[3, 3] == GREY, -9999, values)
+    assert np.abs(decode(tiff(with_a_gap)).astype(int) - decode(tiff(values))).mean() < 1
+    for data, value_range in [(tiff(values), (0, 4095)), (tiff(GREY + 5), (0, 1))]:
+        with pytest.raises(BadImage, match="would lose its detail"):
+            decode(data, scaling=scaling_for(value_range))
+
+
 def test_the_range_travels_with_the_weights(tmp_path):
     for number in range(48):
         pixels = np.asarray(Image.open(io.BytesIO(picture(number, number % 2))), np.uint16)

@@ -87,6 +87,7 @@ def test_pack_keeps_labels_and_captions_under_any_name(tmp_path, members_of, opt
             ["--caption-field=none"],
         ),
         (lambda n: {"jpg": picture(n), "cls": "[0, 1, 0]"}, "marks every class", ["--label-field=none"]),
+        (lambda n: {"image.jpg": picture(n), "png": b"", "cls": n % 2}, "--image-field", ["--image-field=image.jpg"]),
         (lambda n: {"jpg": picture(n), "cls": "34.5"}, "cannot read the sample", ["--label-field=none"]),
     ],
 )
@@ -173,7 +174,12 @@ def test_several_labels_however_they_are_typed(tmp_path_factory, spell, words, w
 
 
 def test_names_with_spaces_stay_names(tmp_path):
-    for names in (["golden retriever", "labrador retriever", "cat", "tabby cat"], ["tench, Tinca tinca", "goldfish"]):
+    cards = [f"{rank} of {suit}" for rank in ("ace", "two", "six") for suit in ("clubs", "hearts")]
+    for names in (
+        cards,
+        ["golden retriever", "labrador retriever", "cat", "tabby cat"],
+        ["tench, Tinca tinca", "goldfish"],
+    ):
         assert listed(tmp_path, [f',"{name}"' for name in names]) == [[name] for name in names]
 
 
@@ -184,6 +190,41 @@ def test_names_with_spaces_stay_names(tmp_path):
 def test_measurements_and_masks_are_no_labels(tmp_path, rows, fault):
     with pytest.raises(UserError, match=fault):
         listed(tmp_path, rows)
+
+
+def test_names_whose_words_recombine_stay_whole_if_the_user_says_so(tmp_path, capsys):
+    names = [f"{state} {fruit}" for state in ("fresh", "rotten") for fruit in ("apple", "pear")]
+    assert listed(tmp_path, [f",{name}" for name in names])[0] == ["fresh", "apple"]
+    assert "list.csv#all" in capsys.readouterr().err
+    assert open_dataset(f"{tmp_path}/list.csv#all").classes == names
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",Width,ClassName,Path\n0,48,cat,0.jpg\n1,48,cat|owl,1.jpg\n2,48,N/A,2.jpg\n",
+        "My pets\nspecies;file\ncat;0.jpg\ncat;1.jpg\nowl;1.jpg\n;2.jpg\n",
+        "0.jpg,cat\n1.jpg,cat\n2.jpg,nan\n1.jpg,owl\n",
+    ],
+)
+def test_columns_in_any_order_and_a_row_for_each_label(tmp_path, text):
+    listed(tmp_path, [",x"] * 3)
+    (tmp_path / "list.csv").write_text(text)
+    assert [labels for labels, _ in held(tmp_path / "list.csv").values()] == [["cat"], ["cat", "owl"], []]
+
+
+def test_a_list_that_mixes_splits_is_refused(tmp_path):
+    (tmp_path / "list.csv").write_text("path,label,set\n0.jpg,cat,train\n1.jpg,owl,test\n")
+    with pytest.raises(UserError, match="column set .* mixes splits"):
+        open_dataset(str(tmp_path / "list.csv"))
+
+
+def test_a_task_names_its_fields_after_its_path(tmp_path):
+    from swinvit.transfer.tasks import open_tasks
+
+    members = [m for n in range(12) for m in [(f"{n}.img", picture(n)), (f"{n}.kind", NAMES[n % 3])]]
+    write_tar(tmp_path / "s-0.tar", members)
+    assert open_tasks([f"t={tmp_path},image:img,label:kind"])[0].classes == NAMES
 
 
 def test_pack_holds_out_images_that_have_several_labels(tmp_path):

@@ -110,6 +110,23 @@ def test_an_unknown_layout_is_refused_with_a_form_that_works(tmp_path, names):
         call("pack", tmp_path / "my data", tmp_path / "out")
 
 
+@pytest.mark.parametrize(
+    ("files", "fault"),
+    [
+        (["train/cat.0.jpg", "test1/1.jpg"], "look like splits"),
+        (["a/0.jpg", "b/0.jpg", "c/0.jpg", "copy/a/0.jpg", "copy/b/0.jpg"], "copy holds the other class folders"),
+        (["train/0.jpg", "train/1.jpg", "labels.csv"], "labels.csv may hold the labels"),
+        (["0.jpg", "metadata.csv"], "metadata.csv may hold its labels"),
+    ],
+)
+def test_folders_that_are_no_classes(tmp_path, files, fault):
+    for name in files:
+        put(tmp_path / "in" / name, picture(0))
+    with pytest.raises(UserError, match=fault):
+        call("pack", tmp_path / "in", tmp_path / "out")
+    call("pack", tmp_path / "in", tmp_path / "out", "--label-field", "none")
+
+
 def test_domains_that_share_their_class_folders_are_classes_only_if_the_user_says_so(tmp_path):
     published.folders(tmp_path, ["photo", "cartoon", "art"])
     with pytest.raises(UserError, match="hold the same folders, such as apple_pie(.|\n)*#all"):

@@ -77,7 +77,7 @@ def test_timms_layout_with_its_12k_labels(tmp_path):
     assert (len(open_dataset(str(tmp_path))), len(open_dataset(str(tmp_path), "val"))) == (6, 2)
     (tmp_path / "_info.json").write_text(json.dumps({"splits": splits}))
     assert [label for _, label, _ in contents(tmp_path)] == list("012345")
-    assert [key for key, _, _ in contents(tmp_path, split="val")] == ["k6", "k7"]
+    assert [key for key, _, _ in contents(tmp_path, role="val")] == ["k6", "k7"]
     assert contents(tmp_path, fields=Fields(label="class_name"))[0][1] == "n00000009"
     for corpus in (
         open_corpus(recipe_for(f"{tmp_path}#train_12k")),

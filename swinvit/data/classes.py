@@ -11,6 +11,7 @@ import numpy as np
 
 from swinvit.data.addresses import is_remote
 from swinvit.data.dataset import UNLABELLED, Dataset
+from swinvit.data.fields import option_for
 from swinvit.data.synsets import synsets_for
 from swinvit.errors import UserError
 from swinvit.files import digest, read_lines
@@ -132,8 +133,8 @@ def require_labels(dataset: Dataset) -> None:
         unread = f" Its samples also have {', '.join(dataset.unused_fields)}." if dataset.unused_fields else ""
         raise UserError(
             f"{dataset.unlabelled:,} of the {len(dataset):,} samples in {dataset.name} have no label, such as "
-            f"{dataset.where(row)}.{unread} Name the field that holds it with data.label_field or --label-field, or "
-            "put each class in a folder of its own."
+            f"{dataset.where(row)}.{unread} Name the field that holds it with {option_for('label')}, or "
+            "put each class in a folder of its own. To leave such samples out, give them the label -1."
         )
 
 
@@ -159,12 +160,15 @@ def label_map(dataset: Dataset, classes: list[str], owner: str) -> np.ndarray:
     own = synsets_for(dataset.classes) or dataset.classes
     if not number.keys() & own:  # a few of ImageNet's English names, which `synsets_for` does not take for its list
         number = {name: label for label, name in enumerate(classes)}
+    if all(map(str.isdecimal, [*own, *classes])) and not set(own) <= set(classes):  # 00007 is 7
+        number = {str(int(name)): label for label, name in enumerate(classes)}
+        own = [str(int(name)) for name in own]
     used = {*np.flatnonzero(dataset.class_counts), *dataset.extra_labels[:, 1]}
     if unknown := [name for label, name in enumerate(own) if name not in number and label in used]:
         raise UserError(
             f"{len(unknown)} classes of {dataset.name}, such as {unknown[0]!r}, are not among the {len(classes)} of "
-            f"{owner}, which begin {classes[0]!r}. Use the same names, or give the names of its classes in order with "
-            "data.classes or --classes."
+            f"{owner}, which begin {classes[0]!r}. Use the same names. Where the labels are only numbers, name "
+            "them in order with data.classes or --classes."
         )
     return np.array([number.get(name, -1) for name in own])
 

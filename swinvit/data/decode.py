@@ -108,6 +108,10 @@ def _as_bad_image(data: bytes) -> Iterator[None]:
     try:
         yield
     except Image.UnidentifiedImageError:
+        if data.startswith((b"II*\0", b"MM\0*")):
+            raise BadImage(
+                "a kind of TIFF that is not read, such as one of many bands; save it as grey or RGB"
+            ) from None
         raise BadImage("not an image" if data else "an empty file") from None
     except Exception as error:  # Pillow's plug-ins raise all kinds on damaged files
         raise BadImage(str(error)) from None

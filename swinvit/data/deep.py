@@ -8,12 +8,13 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.ImageFile import _Tile
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import BITSPERSAMPLE, PLANAR_CONFIGURATION, TiffImageFile
+from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, PLANAR_CONFIGURATION, TiffImageFile
 
 ValueRange = tuple[float, float]  # the stored values that become black and white
 Scaling = Callable[[np.ndarray], ValueRange]
 FULL_RANGE = (0, 65535)
 MIN_SPAN = 1 << 14  # an image that spans less would keep under 64 of the 256 levels
+FAR_OFF = 20  # times the span of most of an image's values
 _LOW_BYTES = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
@@ -45,6 +46,8 @@ def deep_values(data: bytes) -> tuple[np.ndarray, np.ndarray | None]:
     has_planes = isinstance(image, TiffImageFile) and image.tag_v2.get(PLANAR_CONFIGURATION) == 2
     if image.mode == "CMYK" or (has_planes and image.mode[0] not in "IF"):
         raise ValueError("16-bit colour is read only as interleaved RGB, and not as CMYK or separate planes")
+    if isinstance(image, TiffImageFile) and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0:
+        raise ValueError("a deep TIFF in which 0 is white is not read")
     is_grey_with_alpha = _raw_mode(image.tile[0]).startswith("LA")
     transparent = image.info.get("transparency")
     values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image)))
@@ -56,15 +59,21 @@ def deep_values(data: bytes) -> tuple[np.ndarray, np.ndarray | None]:
         again.tile = [first._replace(args="RGBA")] if is_grey_with_alpha else list(map(_with_low_bytes, again.tile))
         low = np.asarray(ImageOps.exif_transpose(again))
         values = values[..., :3].astype(np.uint16) << 8 | (low[..., 1:2] if is_grey_with_alpha else low[..., :3])
+    if opacity is not None and 0 < opacity.max() < MIN_SPAN >> 8:  # it has as few bits as the colours
+        opacity = opacity * (255 / opacity.max())
     if transparent is not None:
         opacity = np.where((values == transparent).all(2), 0, 255)
     return values, opacity
 
 
 def own_range(values: np.ndarray) -> ValueRange:
-    """For looking at one image by itself, where only its shapes matter."""
-    finite = values[np.isfinite(values)]
-    return (float(finite.min()), float(finite.max())) if finite.size else (0, 1)
+    """For looking at one image by itself. It leaves out a few far-off values, such as a map's -9999 for "no data"."""
+    finite = values[np.isfinite(values)].astype(np.float64)
+    if not finite.size:
+        return 0, 1
+    low, high = np.percentile(finite, [2, 98])
+    near = finite[abs(finite - (low + high) / 2) <= FAR_OFF * (high - low)] if high > low else finite
+    return float(near.min()), float(near.max())
 
 
 def suggested_range(low: float, high: float) -> str:
@@ -74,12 +83,23 @@ def suggested_range(low: float, high: float) -> str:
     return f"[{low:g},{high:g}]"
 
 
+def _is_in_other_units(values: np.ndarray, low: float, high: float, value_range: ValueRange) -> bool:
+    """Such as fractions among counts, or counts among fractions. Either would come out blank."""
+    black, white = value_range
+    if values.dtype.kind == "f" and low < high <= 1 and white > 255:
+        return True
+    return low < high and low >= white and high - white > FAR_OFF * (white - black)
+
+
 def scaling_for(value_range: ValueRange | None) -> Scaling:
     """Without a range, 16 bits stand for black to white, and an image that would lose its detail is refused."""
 
     def checked(values: np.ndarray) -> ValueRange:
         low, high = own_range(values)
-        if values.dtype.kind == "u" and values.itemsize == 2 and (high - low >= MIN_SPAN or high == low):
+        is_16_bits = values.dtype.kind == "u" and values.itemsize == 2
+        if value_range and not _is_in_other_units(values, low, high, value_range):
+            return value_range
+        if not value_range and is_16_bits and (high - low >= MIN_SPAN or high == low):
             return FULL_RANGE
         raise NeedsRange(
             f"it has more than 8 bits, with values from {low:g} to {high:g}, and would lose its detail. Say which "
@@ -87,7 +107,7 @@ def scaling_for(value_range: ValueRange | None) -> Scaling:
             "`swinvit audit` shows those of the whole data set"
         )
 
-    return (lambda _: value_range) if value_range else checked
+    return checked
 
 
 def to_eight_bits(values: np.ndarray, value_range: ValueRange) -> np.ndarray:

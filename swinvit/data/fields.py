@@ -33,7 +33,8 @@ class Fields:
 
 
 def option_for(kind: str) -> str:
-    return f"--{kind}-field (in a recipe, data.{kind}_field)"
+    in_a_task = "" if kind == "caption" else f", and in a task PATH,{kind}:FIELD"
+    return f"--{kind}-field (in a recipe data.{kind}_field{in_a_task})"
 
 
 def like_labels(names: Sequence[str]) -> list[str]:

@@ -63,7 +63,10 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[Sequence[int]],
         found = map(os.stat, track(paths, f"Checking the files of {name}", len(paths)))
         stamps = np.fromiter(((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in found), FILE_STAMP)
     except OSError as error:
-        raise UserError(f"{name} names {error.filename}: {error.strerror}. Restore it, or remove its line.") from None
+        raise UserError(
+            f"{name} names {error.filename}: {error.strerror}. Paths start at the list's folder. "
+            f"Restore it, or mend its line."
+        ) from None
     samples["size"] = np.minimum(stamps["size"], 2**32 - 1)
     return Dataset(
         name,
@@ -133,7 +136,7 @@ def _images_under(folder: str, others: Counter[str], above: frozenset[str] = fro
     return found
 
 
-def _doubt_about(parents: Iterable[str]) -> str | None:
+def _doubt_about(parents: Sequence[str]) -> str | None:
     """Given the folders that hold images, relative to the data set's. A class may have subfolders of its own."""
     inner = defaultdict(set)
     for parent in parents:
@@ -143,11 +146,16 @@ def _doubt_about(parents: Iterable[str]) -> str | None:
     nested = {top: names for top, names in sorted(inner.items()) if len(names) > 1}
     if split := next(filter(role_within, nested), None):
         return f"{split} looks like a split that has class folders of its own"
+    tops = {parent.partition("/")[0] for parent in parents} - {""}
+    if len(tops) > 1 and all(map(role_within, tops)):
+        return f"{' and '.join(sorted(tops))} look like splits, whose images have no class folders"
+    if copy := next((top for top, names in nested.items() if len(names & tops) > 1), None):
+        return f"{copy} holds the other class folders once more"
     uses = Counter(name for names in nested.values() for name in names)
     shared = sorted(name for name, count in uses.items() if count > 1 and not name.isdecimal())
-    if len(shared) > 1 or (len(nested) > 1 and len(set(map(frozenset, nested.values()))) == 1):
+    if shared or (len(nested) > 1 and len(set(map(frozenset, nested.values()))) == 1):
         return f"several of its subfolders hold the same folders, such as {(shared or sorted(uses))[0]}"
-    if len(nested) == 1 and len({parent.partition("/")[0] for parent in parents}) <= 2:
+    if len(nested) == 1 and len(tops) <= 2:
         return f"{next(iter(nested))} holds folders of images itself"
     return None
 
@@ -162,4 +170,6 @@ def from_folder(folder: Path) -> Dataset:
     classes = sort_classes(set(tops.values()) - {""})
     number = {name: [label] for label, name in enumerate(classes)}
     dataset = from_files(str(folder), paths, [number.get(tops[parent], []) for parent in parents], classes or None)
-    return replace(dataset, other_files=dict(others), doubt=_doubt_about(list(tops)))
+    tables = [path for path in folder.glob("*.[ct]sv") if not classes] if {"csv", "tsv"} & others.keys() else []
+    doubt = f"{tables[0]} may hold its labels" if tables else _doubt_about(list(tops))
+    return replace(dataset, other_files=dict(others), doubt=doubt)

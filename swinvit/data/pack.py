@@ -214,7 +214,7 @@ def _splits_to_keep_apart(layout: Layout, source: Source, options: PackOptions) 
         )
     for left_out in other_splits(layout).values():
         if left_out is not source and left_out not in others.values():
-            say(f"Left out: {left_out.name}, which is no labelled split. Pack it by itself if you need it.")
+            say(f"Left out: {left_out.name}, which is no labelled training, validation or test split.")
     return others
 
 

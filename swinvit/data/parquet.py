@@ -58,7 +58,7 @@ def _choose(kind: str, wanted: str | None, fitting: list[str], schema: "Schema",
     if len(fitting) > 1:
         raise UserError(
             f"Each of the columns {', '.join(fitting)} of {shown} could be the {kind}. Name one with "
-            f"{option_for(kind)}, or in a task as train:PATH,test:PATH,{kind}:{fitting[0]}."
+            f"{option_for(kind)}."
         )
     return fitting[0] if fitting else None
 
@@ -126,10 +126,11 @@ def parquet_to_tar(source: Path, tar: Path, wanted: Fields, shown: str, says_wha
         if table.classes:
             write_text(tar.with_name("classes.txt"), "".join(f"{name}\n" for name in table.classes))
         write_shard(tar, table.samples())
-    except (ArrowException, ValueError) as error:
-        raise UserError(
-            f"Cannot read {shown}: {error}. Download it again, or name the right column with {option_for('label')}."
-        ) from None
+    except ArrowException as error:
+        raise UserError(f"Cannot read {shown}: {error}. Download it again.") from None
+    except ValueError as error:
+        remedy = f"Mend the column, or name another with {option_for('label')}."
+        raise UserError(f"Cannot read {shown}: {error}. {remedy}") from None
 
 
 def has_secret_labels(path: str, wanted: Fields) -> bool:

@@ -82,13 +82,16 @@ class _Choice(NamedTuple):
     unused: frozenset[str]
 
 
-def _images_among(members: tuple[str, ...], wanted: str | None) -> list[str]:
+def _images_among(members: tuple[str, ...], wanted: str | None, usual_names_only: bool) -> list[str]:
     if wanted:
         return [name for name in members if name == wanted.lower().removeprefix(".")]
     images = [name for name in members if name.rpartition(".")[2] in IMAGE_EXTENSIONS]
     plain = [name for name in IMAGE_EXTENSIONS if name in members]
     # With a label or caption this is one sample with, say, a mask. Without, two files may have collided.
-    return plain[:1] if plain and len(images) < len(members) else images
+    if not plain or len(images) == len(members):
+        return images
+    may_be_the_mask = plain[0] == "png" and any(name.endswith(("jpg", "jpeg")) for name in images)
+    return images if may_be_the_mask and not usual_names_only else plain[:1]
 
 
 def _named(wanted: str, members: tuple[str, ...], keys: tuple[str, ...]) -> _Field:
@@ -114,7 +117,7 @@ def _choose_text(
 
 @lru_cache(maxsize=1024)  # most samples of a shard have the same fields
 def _choose(members: tuple[str, ...], keys: tuple[str, ...], wanted: Fields) -> _Choice:
-    images = _images_among(members, wanted.image)
+    images = _images_among(members, wanted.image, wanted.usual_names_only)
     if not images:
         return _Choice([], None, None, frozenset(members))
     names = [name for name in (*members, *keys) if name != "json" and name not in images]

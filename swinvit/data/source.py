@@ -32,6 +32,7 @@ class Source:
     relabel: Callable[[Dataset], Dataset] | None = None  # where the labels are kept apart from the images
     fields: Fields = field(default_factory=Fields)
     is_confirmed: bool = False  # whether the user or a published layout says that its subfolders are classes
+    as_it_is: bool = False  # `#all`, which also makes each cell of a list one label
 
 
 def is_packed(folder: Path) -> bool:

@@ -99,7 +99,11 @@ def _open_files(source: Source) -> Dataset:
         dataset = source.listing()
     else:
         assert source.files
-        dataset = from_list(source.files) if source.files.is_file() else from_folder(source.files)
+        dataset = (
+            from_list(source.files, source.fields, source.as_it_is)
+            if source.files.is_file()
+            else from_folder(source.files)
+        )
     return without_labels(dataset) if source.fields.label == NONE else dataset
 
 
@@ -127,7 +131,7 @@ def open_source(
         dataset = _open_shards(as_tars(source), index, check, patience_minutes)
     if source.relabel:
         dataset = source.relabel(dataset)
-    return replace(dataset, doubt=None) if source.is_confirmed else dataset
+    return replace(dataset, doubt=None) if source.is_confirmed or source.as_it_is else dataset
 
 
 def open_dataset(address: Address, role: str = TRAIN, fields: Fields = Fields()) -> Dataset:

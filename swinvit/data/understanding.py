@@ -7,7 +7,7 @@ import numpy as np
 
 from swinvit.console import say, warn
 from swinvit.data.classes import are_synsets
-from swinvit.data.dataset import IMAGE_EXTENSIONS, Dataset
+from swinvit.data.dataset import Dataset
 from swinvit.data.layouts.asking import explicit_form
 from swinvit.errors import UserError
 
@@ -30,7 +30,11 @@ def _some_of(names: list[str]) -> str:
 def summary_of(dataset: Dataset) -> str:
     classes = used_classes(dataset)
     facts = [f"{len(dataset) - dataset.skipped:,} images"]
-    facts[0] += f" in {len(classes):,} classes ({_some_of(classes)})" if classes else " without labels"
+    facts[0] += (
+        f" in {len(classes):,} {'classes' if classes[1:] else 'class'} ({_some_of(classes)})"
+        if classes
+        else " without labels"
+    )
     if several := len(np.unique(dataset.extra_labels[:, 0])):
         facts.append(f"{several:,} with several labels")
     if classes and dataset.unlabelled:
@@ -46,12 +50,12 @@ def announce(dataset: Dataset, title: str) -> None:
     if dataset.skipped:
         say(f"  Left out: {dataset.skipped:,} images whose label is -1.")
     if dataset.unused_fields:
-        say(f"  Not read: the fields {', '.join(dataset.unused_fields)}. --label-field or --caption-field names one.")
+        say(f"  Not read: the fields {', '.join(dataset.unused_fields)}.")
     if dataset.other_files:
         counts = ", ".join(f"{count:,} .{suffix}" for suffix, count in sorted(dataset.other_files.items()))
         say(f"  Not read: files that are no images ({counts}).")
     if unread := sorted(_WORTH_A_WARNING.intersection(dataset.other_files)):
-        warn(f"{dataset.name} has .{unread[0]} files, which are left out. Convert them: {', '.join(IMAGE_EXTENSIONS)}.")
+        warn(f"{dataset.name} has .{unread[0]} files, which are left out. Convert them to JPEG or PNG, or rename them.")
 
 
 def _what_to_type(dataset: Dataset) -> str:
@@ -61,6 +65,10 @@ def _what_to_type(dataset: Dataset) -> str:
 
 
 def require_no_doubt(dataset: Dataset) -> None:
+    if dataset.doubt and not dataset.classes:
+        raise UserError(
+            f"{dataset.name} has no class folders, and {dataset.doubt}. Give that file, or --label-field none."
+        )
     if dataset.doubt:
         raise UserError(
             f"It is not clear what the classes of {dataset.name} are: {dataset.doubt}. {_what_to_type(dataset)}\n"

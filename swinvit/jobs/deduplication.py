@@ -13,9 +13,8 @@ from swinvit.data.contents import version_of
 from swinvit.data.dataset import Dataset
 from swinvit.data.exclusions import SCANNED, SUMMARY_VERSION
 from swinvit.data.fields import Fields
-from swinvit.data.layouts.asking import explicit_parts, joined_parts
+from swinvit.data.layouts.asking import FIELDS, explicit_parts, joined_parts
 from swinvit.data.sources import open_dataset
-from swinvit.data.split_names import ROLES
 from swinvit.data.understanding import announce
 from swinvit.dedup import results
 from swinvit.dedup.results import EXCLUDE, PAIRS, SUMMARY, UNREADABLE, WITHIN, Comparison, TestSets
@@ -116,7 +115,7 @@ def _without(register: Register, dropped: Sequence[str]) -> Register:
 
 def _from_anywhere(address: str) -> str:
     if splits := explicit_parts(address):
-        return joined_parts({name: _from_anywhere(part) if name in ROLES else part for name, part in splits.items()})
+        return joined_parts({name: part if name in FIELDS else _from_anywhere(part) for name, part in splits.items()})
     parts = address.split("::")
     is_path = [not (is_remote(part) or part == "download" or part.startswith("$")) for part in parts]
     return "::".join(os.path.abspath(os.path.expanduser(p)) if path else describe(p) for p, path in zip(parts, is_path))

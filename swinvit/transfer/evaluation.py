@@ -62,6 +62,8 @@ def _classes_of(card: Card, listed: Path | None, named_by_data: list[str] | None
 def _as_numbers_unless_named(dataset: Dataset, head: list[str]) -> Dataset:
     """Folders called 0 to 999 mean the head's rows, as the same numbers in a list would."""
     names = dataset.classes or []
+    if not names:
+        say("  Its labels are taken as the numbers of the head's classes, counted from 0.")
     if not names or not all(map(str.isdecimal, names)) or set(names) <= set(head) or max(map(int, names)) >= len(head):
         return dataset
     say("  Its folders' numbers are taken as those of the head's classes, counted from 0.")

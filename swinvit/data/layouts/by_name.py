@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from swinvit.data.addresses import SHARD_SUFFIXES, shard_name, shards_in
-from swinvit.data.fields import Fields
+from swinvit.data.fields import NONE, Fields
 from swinvit.data.folders import IMAGE_SUFFIXES, first_file_under, holds_images, subfolders
 from swinvit.data.layouts.asking import explicit_form
 from swinvit.data.layouts.layout import Layout
@@ -100,6 +100,9 @@ def named_splits(root: Path, fields: Fields) -> Layout | None:
     if TEST in splits and len(splits) > 1 and (is_scored_on_val or not _has_labels(chosen[TEST][0])):
         unlabelled[TEST] = splits.pop(TEST)
     doubt = None
+    tables = sorted(root.glob("*.[ct]sv"))
+    if tables and TRAIN in chosen and not _has_labels(chosen[TRAIN][0]) and fields.label != NONE:
+        doubt = f"{tables[0]} may hold the labels of {chosen[TRAIN][0]}. Give that file, or --label-field none."
     for role, entries in chosen.items():
         if len(entries) > 1:
             doubt = f"Both {entries[0]} and {entries[1]} could be the {role} split. {explicit_form(root)}"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from swinvit.data.addresses import describe, expand, is_remote, shards_in
 from swinvit.data.fields import Fields
-from swinvit.data.folders import subfolders
+from swinvit.data.folders import IMAGE_SUFFIXES, first_file_under, holds_images, subfolders
 from swinvit.data.index import is_index
 from swinvit.data.layouts import by_name, imagenet, published
-from swinvit.data.layouts.asking import explicit_form, explicit_parts
+from swinvit.data.layouts.asking import WHOLE, explicit_form, explicit_parts
 from swinvit.data.layouts.cifar import cifar
 from swinvit.data.layouts.layout import Layout, confirmed
 from swinvit.data.source import AS_IT_IS, PACKING, Source, joined_shards, source_at
@@ -80,9 +80,11 @@ def _by_name(root: Path, fields: Fields) -> Layout | None:
 
 def _hub_repository(root: Path, fields: Fields) -> Layout | None:
     """A data set from Hugging Face keeps its parquet files in data/, or in a folder for each configuration."""
-    if not (root / "README.md").exists() and not (root / "data").is_dir():
+    folders = subfolders(root)
+    if any(map(holds_images, folders[:1])) or shards_in(root):
         return None
-    inner = [folder for folder in subfolders(root) if any(folder.glob("*.parquet")) or any(folder.glob("*/*.parquet"))]
+    firsts = [first_file_under(folder, (".parquet", *IMAGE_SUFFIXES)) for folder in folders]
+    inner = [folder for folder, first in zip(folders, firsts) if first and first.suffix == ".parquet"]
     if len(inner) > 1:
         raise UserError(f"{root} holds several sets of parquet files. {explicit_form(root)}")
     return _layout_at(inner[0], fields) if inner else None
@@ -104,6 +106,8 @@ def _layout_at(path: Path, fields: Fields) -> Layout:
 
 def _explicit(parts: dict[str, str], fields: Fields) -> Layout:
     fields = replace(fields, image=parts.get("image", fields.image), label=parts.get("label", fields.label))
+    if WHOLE in parts:
+        return find_layout(parts[WHOLE], fields)
     splits = {}
     for role in filter(parts.__contains__, ROLES):
         layout = find_layout(parts[role], fields)
@@ -129,7 +133,8 @@ def _training_shards(folder: str, fields: Fields) -> list[str]:
 
 def _one_split(folder: str, split: str, fields: Fields) -> Layout:
     if split == AS_IT_IS:
-        source = confirmed(source_at(Path(expand(folder)[0]), fields))
+        source = source_at(Path(expand(folder)[0]), fields)
+        source = replace(source, address=f"{source.name}#{AS_IT_IS}", as_it_is=True)
         return Layout("one set of images", {TRAIN: source})
     whole = find_layout(folder, fields)
     source = confirmed(whole.named(split, folder))
