@@ -8,11 +8,11 @@ from accelerate import Accelerator
 from common import seconds
 
 import swinvit
+from swinvit.parallel.layout import Layout
+from swinvit.parallel.ranks import Ranks
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
-from swinvit.train.layout import Layout
 from swinvit.train.preparing import Prepared
-from swinvit.train.ranks import Ranks
 from swinvit.train.saving import Saver
 
 recipe = swinvit.load_recipe("vit_l16_21k", ["train.compile=false"])

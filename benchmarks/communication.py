@@ -15,12 +15,12 @@ from torch.utils._pytree import tree_leaves
 import swinvit
 from swinvit.jobs.plan import Cluster, step_seconds, traffic
 from swinvit.models.cost import macs
+from swinvit.parallel.layout import Layout
+from swinvit.parallel.ranks import join
 from swinvit.processes import run_ranks
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
-from swinvit.train.layout import Layout
 from swinvit.train.preparing import Prepared
-from swinvit.train.ranks import join
 
 
 class Collectives(TorchDispatchMode):

@@ -25,9 +25,9 @@ from common import seconds
 from edits import EDITS, SINGLE, drawn, encoded
 from PIL import Image
 
-from swinvit.data.reader import Reader
-from swinvit.data.shard_writer import Sample, write_shard
-from swinvit.data.sources import open_dataset
+from swinvit.data.shards.reader import Reader
+from swinvit.data.shards.writer import Sample, write_shard
+from swinvit.data.sources.opening import open_dataset
 from swinvit.dedup.scan import copies_between
 from swinvit.dedup.stored import Fingerprints
 from swinvit.files import digest

@@ -27,9 +27,9 @@ from gpu.setting import DEVICE, GPU, write_data
 
 from swinvit.check.parts import PARTS
 from swinvit.check.results import Outcome, new_folder
+from swinvit.parallel.hardware import device_name, software
 from swinvit.partials import remove
 from swinvit.processes import usable_cores
-from swinvit.train.hardware import device_name, software
 
 ON_REAL_IMAGES = {"accuracy", "residual"}
 TIMED = {"memory", "steps", "loop", "loader", "switches"} | ON_REAL_IMAGES

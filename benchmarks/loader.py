@@ -16,8 +16,8 @@ import torch
 import webdataset
 
 import swinvit
-from swinvit.data.pack import pack
-from swinvit.data.pack_plan import PackOptions
+from swinvit.prepare.pack import pack
+from swinvit.prepare.pack_plan import PackOptions
 
 BATCH, STEPS, COPIES = 64, 8, 8
 AUGMENTED = ["augment.randaugment=9", "augment.mixup=0.8", "augment.cutmix=1", "augment.erase=0.25"]

@@ -12,9 +12,9 @@ import webdataset
 from common import best_of, show_rates
 from PIL import Image
 
-from swinvit.data.indexing import build_index
-from swinvit.data.pack import pack
-from swinvit.data.pack_plan import PackOptions
+from swinvit.data.shards.indexing import build_index
+from swinvit.prepare.pack import pack
+from swinvit.prepare.pack_plan import PackOptions
 from swinvit.processes import parallel_map, usable_cores
 
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from webdataset.tariterators import tar_file_iterator
 
-from swinvit.data import tar
-from swinvit.data.seekable import Copy, make_copy
+from swinvit.data.shards import tar
+from swinvit.data.shards.seekable import Copy, make_copy
 
 PHOTOS = [path.read_bytes() for path in sorted(Path(sys.argv[1]).glob("*/*"))]
 
@@ -30,7 +30,7 @@ def folders(work, count):
         if number % 1000 == 0:
             folder.mkdir()
         (folder / f"{number}.jpg").touch()
-    script = "import sys; from swinvit.data.sources import open_dataset; open_dataset(sys.argv[1])"
+    script = "import sys; from swinvit.data.sources.opening import open_dataset; open_dataset(sys.argv[1])"
     run(f"Opening a folder of {count:,} files", "-c", script, work)
 
 

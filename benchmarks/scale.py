@@ -24,9 +24,9 @@ import swinvit
 from swinvit.data.corpus import open_corpus
 from swinvit.data.dataset import Shard
 from swinvit.data.fields import Fields
-from swinvit.data.index import merge_parts, write_part
-from swinvit.data.loader import load_steps
-from swinvit.data.shard_writer import Sample, write_shard
+from swinvit.data.loading.loader import load_steps
+from swinvit.data.shards.index import merge_parts, write_part
+from swinvit.data.shards.writer import Sample, write_shard
 
 PER_SHARD, CLASSES, CPU = 3418, 21_841, torch.device("cpu")
 

@@ -5,15 +5,15 @@ import torch
 from common import best_of, show_rates
 
 import swinvit
-from swinvit.models import timm_format
 from swinvit.models.card import Card
+from swinvit.models.formats import timm_format
+from swinvit.parallel.graphs import with_micro_batch
+from swinvit.parallel.layout import Layout
+from swinvit.parallel.ranks import Ranks
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
-from swinvit.train.graphs import with_micro_batch
-from swinvit.train.layout import Layout
 from swinvit.train.preparing import Prepared
-from swinvit.train.ranks import Ranks
 
 CASES = {"tiny_vit": 128, "tiny_swin": 128, "vit_s16_1k": 8, "swin_t_1k": 8}
 

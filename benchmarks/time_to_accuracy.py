@@ -29,16 +29,16 @@ from safetensors.torch import save_file
 from swinvit import load_recipe
 from swinvit.data.corpus import open_corpus
 from swinvit.files import write_json
-from swinvit.models import timm_format
 from swinvit.models.card import Card
+from swinvit.models.formats import timm_format
+from swinvit.parallel.inference import Runner, accuracy
+from swinvit.parallel.ranks import join
 from swinvit.partials import remove
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.report.plots import log_axis
 from swinvit.train import session
 from swinvit.train.building import build_model
-from swinvit.train.inference import Runner, accuracy
 from swinvit.train.launch import run_recipe
-from swinvit.train.ranks import join
 
 RATES = {"timm": (1e-3, 2e-3), "timm_fast": (4e-3, 8e-3), "swinvit_fast": (4e-3, 8e-3)}
 LABELS = {"timm": "timm, AdamW", "timm_fast": "timm, Muon + resizing + patch dropping", "swinvit_fast": "swinvit _fast"}

@@ -13,12 +13,12 @@ import numpy as np
 from common import seconds
 
 from swinvit.data.fields import Fields
-from swinvit.data.index import merge_parts, write_part
 from swinvit.data.randomness import permutation
-from swinvit.data.reader import Reader
-from swinvit.data.shard_writer import Sample, write_shard
-from swinvit.data.sources import open_dataset
-from swinvit.train.inference import Runner
+from swinvit.data.shards.index import merge_parts, write_part
+from swinvit.data.shards.reader import Reader
+from swinvit.data.shards.writer import Sample, write_shard
+from swinvit.data.sources.opening import open_dataset
+from swinvit.parallel.inference import Runner
 from swinvit.transfer.features import Features
 from swinvit.transfer.options import Options
 from swinvit.transfer.protocols import Transfer

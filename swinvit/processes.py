@@ -1,6 +1,7 @@
 """Spreading work over cores, ranks and the tasks of a job array, and stopping it."""
 
 import ctypes
+import math
 import mmap
 import multiprocessing
 import os
@@ -8,12 +9,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -216,7 +218,8 @@ def is_leaving() -> bool:
 class StopSignals:
     """Notes TERM, Ctrl-C and Slurm's USR1, for the loop to act on. A second Ctrl-C does not wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, ends_the_process: bool = True) -> None:
+        self.ends_the_process = ends_the_process
         self.received: str | None = None
         self.first_at = 0.0
 
@@ -224,10 +227,27 @@ class StopSignals:
         for number in STOP_SIGNALS:
             signal.signal(number, self._note)
 
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """For a program that goes on afterwards. Only its main thread can have handlers."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        self.install()
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+            leave_by(math.inf)
+
     def _note(self, number: int, _: object) -> None:
         # Launchers pass on a Ctrl-C that the terminal has already delivered, so a quick repeat is not the user's.
         if self.received is None:
             self.received, self.first_at = signal.Signals(number).name, time.monotonic()
             leave_by(time.time())
         elif number == signal.SIGINT and time.monotonic() - self.first_at > 2:
+            if not self.ends_the_process:
+                raise KeyboardInterrupt
             os._exit(128 + number)

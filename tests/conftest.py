@@ -3,7 +3,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, SHARED, write_images
+from helpers import ROOT, SHARED, unavailable, write_images
 from hypothesis import HealthCheck, settings
 
 # Before torch is imported: with two test processes on two cores, spare threads only spin.
@@ -12,11 +12,6 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-
-
-def unavailable(reason):
-    """Elsewhere a skip; in CI a failure, so that nothing goes untested there unnoticed."""
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -46,7 +41,7 @@ def real():
 def hub():
     """hub("timm/...") is `hf:timm/...`, once it is known to download."""
     from swinvit.errors import UserError
-    from swinvit.models.weights import download
+    from swinvit.models.formats.weights import download
 
     def fetch(repo, files=("model.safetensors", "*.json")):
         try:
@@ -61,8 +56,8 @@ def hub():
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """Class folders of generated images, and the same packed with a held-out split."""
-    from swinvit.data.pack import pack
-    from swinvit.data.pack_plan import PackOptions
+    from swinvit.prepare.pack import pack
+    from swinvit.prepare.pack_plan import PackOptions
 
     root = tmp_path_factory.mktemp("shapes")
     write_images(root / "folders", classes=5, each=30)

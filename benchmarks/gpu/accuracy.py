@@ -20,12 +20,12 @@ import swinvit
 from gpu.setting import DEVICE, GPU, metrics_of
 from gpu.turns import compile_our_blocks, wait_for_turn, wait_once_compiled
 from swinvit.data.corpus import open_corpus
+from swinvit.parallel.inference import Runner, accuracy
+from swinvit.parallel.ranks import join
 from swinvit.processes import usable_cores
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.building import build_objective
-from swinvit.train.inference import Runner, accuracy
 from swinvit.train.launch import run_recipe
-from swinvit.train.ranks import join
 
 LOG_EVERY = 50 if GPU else 2  # the clock starts after the first of these stretches, which compiles
 SETTINGS = [
@@ -69,7 +69,7 @@ class _Images(torch.utils.data.Dataset):
     def __init__(self, corpus):
         recipe, rows = corpus.recipe, np.arange(len(corpus.mixture))
         self.encoded, self.labels = corpus.mixture.read(rows), corpus.mixture.labels(rows)[:, 0].tolist()
-        self.order = corpus.order.batches(0, corpus.schedule.total).ravel()
+        self.order = corpus.order.batches(0, corpus.timeline.total).ravel()
         self.transform = timm.data.create_transform(
             recipe.data.image_size,
             is_training=True,
@@ -122,7 +122,7 @@ def by_timm(work, name, epochs):
         torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip)
         optimizer.step()
         optimizer.zero_grad()
-        if done % LOG_EVERY == 0 or done == corpus.schedule.total:
+        if done % LOG_EVERY == 0 or done == corpus.timeline.total:
             losses.append(loss.item())
             ended = time.perf_counter()
         if done == LOG_EVERY:

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 import swinvit
-from swinvit.data.pack import pack
-from swinvit.data.pack_plan import PackOptions
 from swinvit.files import read_records
+from swinvit.prepare.pack import pack
+from swinvit.prepare.pack_plan import PackOptions
 from swinvit.processes import parallel_map
 from swinvit.train.building import build_objective
 

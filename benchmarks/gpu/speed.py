@@ -14,9 +14,9 @@ from step import our_step, timm_step
 from gpu.setting import CLASSES, DEVICE, GPU, blank_objective, metrics_of, recipe_for
 from gpu.turns import compile_our_blocks, free_memory, random_batch, wait_for_turn, wait_once_compiled
 from swinvit.data.corpus import open_corpus
-from swinvit.data.loader import load_steps
+from swinvit.data.loading.loader import load_steps
 from swinvit.models.cost import TRAINING_FLOP_PER_MAC, macs
-from swinvit.train.hardware import device_name, peak_tflops
+from swinvit.parallel.hardware import device_name, peak_tflops
 from swinvit.train.launch import run_recipe
 from swinvit.train.memory import peak_bytes
 

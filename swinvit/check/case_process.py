@@ -72,8 +72,8 @@ class CaseProcess:
 def _run_cases(folder: Path, part: str, titles: Sequence[str]) -> None:
     with os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1) as reports:
         from swinvit.check.parts import PARTS
+        from swinvit.parallel.ranks import join
         from swinvit.train.choices import gist
-        from swinvit.train.ranks import join
 
         for title in titles:
             with log_of(folder, part, title).open("a") as log:

@@ -8,10 +8,10 @@ from swinvit.check.setting import GPU, Figures, require, within
 from swinvit.models.attention import Attention
 from swinvit.models.layers import Block, Mlp
 from swinvit.models.swin import WindowAttention
+from swinvit.parallel.layout import Layout
+from swinvit.parallel.ranks import join
 from swinvit.recipe.loading import load_recipe
 from swinvit.train.fusing import AUGMENT_TOLERANCE, HOPPER, TOLERANCE, Case, augment_disagreement, disagreement
-from swinvit.train.layout import Layout
-from swinvit.train.ranks import join
 
 WINDOWS_AND_MAPS = [(7, 56), (7, 30), (8, 32), (12, 48), (16, 40)] if GPU else [(4, 6)]
 WIDTHS = (96, 384, 1024)
@@ -56,7 +56,7 @@ def hopper_kernels(work: Path, precision: str) -> Figures:
 
 
 def augmentation(work: Path) -> Figures:
-    from swinvit.data.fused_augment import apply_fused
+    from swinvit.data.images.fused_augment import apply_fused
 
     size, count = (224, 128) if GPU else (8, 16)
     errors = {

@@ -12,16 +12,16 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from swinvit import checkpoints
 from swinvit.data.fields import Fields
-from swinvit.data.shard_writer import Sample, write_shard
-from swinvit.data.sources import index_source
+from swinvit.data.shards.writer import Sample, write_shard
+from swinvit.data.sources.opening import index_source
 from swinvit.files import read_records
+from swinvit.parallel.ranks import join
 from swinvit.recipe.loading import load_recipe
 from swinvit.recipe.schema import Recipe
+from swinvit.runs import checkpoints
+from swinvit.runs.folder import RunFolder
 from swinvit.train.launch import run_recipe
-from swinvit.train.ranks import join
-from swinvit.train.run_folder import RunFolder
 
 Figures = dict[str, float]
 GPU = torch.cuda.is_available()

@@ -22,10 +22,10 @@ from swinvit.check.results import Outcome, Results, failure, new_folder
 from swinvit.check.setting import GPU, write_data
 from swinvit.console import say
 from swinvit.errors import RunFailure, UserError, nearest
+from swinvit.parallel.hardware import device_name, software
+from swinvit.parallel.ranks import Ranks
 from swinvit.partials import remove
 from swinvit.processes import free_port, usable_cores
-from swinvit.train.hardware import device_name, software
-from swinvit.train.ranks import Ranks
 
 PART_SECONDS = 470  # so that a part ends within 8 minutes
 RESERVED_SECONDS = 25  # for each case that is still to come, so that one that hangs cannot take their time

@@ -20,10 +20,10 @@ from swinvit.check.setting import (
     train,
     within,
 )
-from swinvit.train.hardware import best_seconds
-from swinvit.train.muon import newton_schulz
-from swinvit.train.ranks import join, start_group
-from swinvit.train.run_folder import OUT_OF_MEMORY
+from swinvit.optim.muon import newton_schulz
+from swinvit.parallel.hardware import best_seconds
+from swinvit.parallel.ranks import as_a_group, join
+from swinvit.runs.folder import OUT_OF_MEMORY
 from swinvit.transfer.evaluation import Evaluation, evaluate
 from swinvit.transfer.options import Options
 from swinvit.transfer.protocols import Transfer
@@ -58,8 +58,12 @@ def _largest(errors: Figures, tolerance: float) -> Figures:
 
 def collectives(work: Path) -> Figures:
     """Those that training uses give the right values, and this is how fast the largest goes."""
+    with as_a_group(join().device):
+        return _collectives()
+
+
+def _collectives() -> Figures:
     ranks = join()
-    start_group(ranks.device)
     numbers = torch.arange(ranks.world, dtype=torch.float32, device=ranks.device)
     own = torch.full_like(numbers, ranks.rank)
     exchanged, gathered, summed = torch.empty_like(own), torch.empty_like(own), own.clone()

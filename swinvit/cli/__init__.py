@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import typer
 
 from swinvit.cli import checking, data, evaluation, training
+from swinvit.cli.parsing import parse_command
 from swinvit.console import say
 from swinvit.disks import explain
 from swinvit.errors import RunFailure, Stopped, UserError, exit_status
@@ -38,19 +39,23 @@ def _report(error: Exception) -> int:
     if isinstance(error, RuntimeError) and LOST_RANK.search(str(error)):
         error = RunFailure("Another rank has ended. Its own message says why, unless it was killed.")
     if not isinstance(error, UserError | RunFailure):
+        from swinvit.user_code import line_in_user_code
+
         traceback.print_exception(error)
+        if line := line_in_user_code(error):
+            say(f"Error: {type(error).__name__} in your code, at {line}", every_rank=True)
         return 1
     say(f"Error: {error}", every_rank=True)
     return exit_status(error)
 
 
-def _check_container(arguments: Sequence[str]) -> None:
-    """A run's folder is in its recipe, so `pretrain` checks that itself, as a pipeline does for its stages."""
-    if "SWINVIT_IN_CONTAINER" in os.environ and arguments and arguments[0] not in ("pretrain", "run-stage"):
+@app.callback()
+def _before_any_command(context: typer.Context) -> None:
+    # `pretrain` checks its folder itself, since Python may call it too, and so does each stage of a pipeline.
+    if "SWINVIT_IN_CONTAINER" in os.environ and context.invoked_subcommand not in ("pretrain", "run-stage"):
         from swinvit.jobs.slurm import refuse_output_inside_container
-        from swinvit.jobs.stages import output_of
 
-        refuse_output_inside_container(output_of(arguments))
+        refuse_output_inside_container(parse_command(context, sys.argv[1:]).output)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -58,7 +63,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, at every step
     status = 0
     try:
-        _check_container(sys.argv[1:])
         app(prog_name="swinvit")
     except SystemExit as request:
         status = int(request.code or 0)

@@ -16,6 +16,9 @@ T = TypeVar("T")
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Procs = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine, one for each GPU.")]
 Ema = Annotated[bool, typer.Option("--ema", help="Use the moving average of the weights.")]
+OwnModel = Annotated[
+    str | None, typer.Option(metavar="FILE.PY:NAME", help="The code of weights that have a model of your own.")
+]
 Weights = Annotated[str, typer.Argument(help="A run folder, a checkpoint, an export, or hf:<repo>.")]
 Data = Annotated[
     str, typer.Argument(help="A packed folder, a shard pattern, a folder of images, or a path,label list.")
@@ -77,7 +80,7 @@ def table(rows: list[dict[str, Any]]) -> list[str]:
 def on_leader(work: Callable[[], T]) -> T:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return work()
-    from swinvit.train.ranks import join
+    from swinvit.parallel.ranks import join
 
     return join().on_leader(work)
 

@@ -18,7 +18,7 @@ Patience = Annotated[
 
 
 def _or_default(patience_minutes: float | None) -> float:
-    from swinvit.data.download import PATIENCE_MINUTES
+    from swinvit.data.remote.download import PATIENCE_MINUTES
 
     return PATIENCE_MINUTES if patience_minutes is None else patience_minutes
 
@@ -48,7 +48,7 @@ def pack(
     part: Part = None,
 ) -> None:
     """Write a data set as shuffled, indexed webdataset shards."""
-    from swinvit.data import pack as packing
+    from swinvit.prepare import pack as packing
     from swinvit.processes import ArrayTask
 
     if (stage or part) and stage not in packing.STAGES:
@@ -89,7 +89,7 @@ def index(
 ) -> None:
     """Index shards where they lie."""
     from swinvit.data.fields import Fields
-    from swinvit.data.sources import index_source
+    from swinvit.data.sources.opening import index_source
     from swinvit.processes import ArrayTask
 
     task = ArrayTask.parse(part) if part else None
@@ -111,8 +111,8 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Decode every image. Reports counts, classes, mixing and damage, with exit status 1 on damage."""
-    from swinvit.data.audit import audit_data
     from swinvit.data.fields import Fields
+    from swinvit.prepare.audit import audit_data
     from swinvit.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, overrides or [])

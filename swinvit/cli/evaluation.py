@@ -12,6 +12,7 @@ from swinvit.cli.common import (
     ImageField,
     Json,
     LabelField,
+    OwnModel,
     Part,
     Procs,
     ValueRange,
@@ -44,6 +45,7 @@ def evaluate(
     value_range: ValueRange = None,
     image_field: ImageField = None,
     label_field: LabelField = None,
+    model: OwnModel = None,
     ema: Ema = False,
     procs: Procs = 1,
     as_json: Json = False,
@@ -56,7 +58,9 @@ def evaluate(
 
     options_from({"value_range": value_range}, "Option")
     fields = Fields(image_field, label_field)
-    show(evaluate(Evaluation(weights, data, classes, real, leaks, ema, own_classes, value_range, fields)), as_json)
+    show(
+        evaluate(Evaluation(weights, data, classes, real, leaks, ema, own_classes, value_range, fields, model)), as_json
+    )
 
 
 @commands.command()
@@ -77,6 +81,7 @@ def transfer(
     leaks: Leaks = None,
     features: Annotated[Path | None, typer.Option(help="Where features are cached; OUT/features if not given.")] = None,
     value_range: ValueRange = None,
+    model: OwnModel = None,
     ema: Ema = False,
     procs: Procs = 1,
     stage: Stage = None,
@@ -91,7 +96,7 @@ def transfer(
     if unknown := [name for name in protocols if name not in PROTOCOLS]:
         raise UserError(f"There is no protocol {unknown[0]}. {nearest(unknown[0], PROTOCOLS)}")
     given = {"rule": rule, "seeds": seeds, "shots": shots, "lr": lr, "set": overrides, "value_range": value_range}
-    options = options_from(given | {"leaks": leaks, "features": features, "ema": ema}, "Option")
+    options = options_from(given | {"leaks": leaks, "features": features, "ema": ema, "model": model}, "Option")
     trained = [name for name in protocols if name not in FROZEN]
     signals = catch_stop_signals() if trained else None
     on_ranks(procs)
@@ -153,8 +158,8 @@ def stage(
     tokenizer: Annotated[str | None, typer.Option(help="hf:<repo>, for captioning.")] = None,
 ) -> None:
     """Put tasks and weights into the caches. For compute nodes that have no internet."""
-    from swinvit.models.weights import read_weights
-    from swinvit.train.captioning import load_tokenizer
+    from swinvit.models.formats.weights import read_weights
+    from swinvit.objectives.captioning import load_tokenizer
     from swinvit.transfer.guarding import guarded_images
 
     for name, (dataset, rows) in guarded_images(task or []).items():
@@ -174,7 +179,7 @@ def export(
     ema: Ema = False,
 ) -> None:
     """Write a folder that timm or transformers loads by itself."""
-    from swinvit.models.export import export
+    from swinvit.models.formats.export import export
 
     export(weights, out, library, backbone, ema)
     print(out)
@@ -186,12 +191,13 @@ def inspect(
     images: Annotated[str, typer.Option(help="A packed folder, a shard pattern, or a folder of images.")],
     out: Out,
     count: Annotated[int, typer.Option(min=1, help="How many of the images to use.")] = 32,
+    model: OwnModel = None,
     ema: Ema = False,
 ) -> None:
     """Draw the ViT paper's figures, or Swin's counterparts."""
     from swinvit.report.inspection import inspect_weights
 
-    print(inspect_weights(weights, images, out, count, ema))
+    print(inspect_weights(weights, images, out, count, ema, model))
 
 
 @commands.command()

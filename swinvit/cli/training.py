@@ -1,5 +1,6 @@
 """plan, pretrain, status, run, submit and init."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from swinvit.cli.common import (
     show,
     table,
 )
+from swinvit.cli.parsing import parse_command
 from swinvit.errors import Stopped
 
 commands = typer.Typer()
@@ -55,10 +57,10 @@ def pretrain(recipe: RecipeName, overrides: Overrides = None, procs: Procs = 1) 
 
     loaded = load_recipe(recipe, overrides or [])
     on_ranks(procs)
-    from swinvit.jobs.pretraining import has_reached_stop_at, pretrain
+    from swinvit.jobs.pretraining import run_pretraining
 
-    complete = pretrain(loaded, signals)
-    if not complete and not has_reached_stop_at(loaded):
+    outcome = run_pretraining(loaded, signals)
+    if not outcome.is_complete and outcome.step != loaded.run.stop_at:
         raise Stopped
 
 
@@ -74,6 +76,7 @@ def status(run: Annotated[Path, typer.Argument(help="A run folder.")], as_json: 
 
 @commands.command()
 def run(
+    context: typer.Context,
     pipeline: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped pipeline.")],
     variables: Annotated[list[str] | None, typer.Argument(help="name=value; repeat a name for a list.")] = None,
     slurm: Annotated[bool, typer.Option("--slurm", help="Submit the stages as jobs with dependencies.")] = False,
@@ -83,7 +86,11 @@ def run(
     from swinvit.jobs.pipeline import load_pipeline
     from swinvit.jobs.stages import run_here, run_on_slurm
 
-    raise typer.Exit((run_on_slurm if slurm else run_here)(*load_pipeline(pipeline, variables or []), dry_run) or 0)
+    out, stages = load_pipeline(pipeline, variables or [], partial(parse_command, context))
+    if slurm:
+        run_on_slurm(out, stages, dry_run)
+    else:
+        raise typer.Exit(run_here(out, stages, dry_run))
 
 
 @commands.command(hidden=True)
@@ -92,7 +99,7 @@ def run_stage(context: typer.Context, out: Path, name: str, length: int, command
     from swinvit.jobs.pipeline import Stage
     from swinvit.jobs.stages import Ledger
 
-    stage, ledger = Stage(name, command[:length]), Ledger(out)
+    stage, ledger = Stage(name, parse_command(context, command[:length])), Ledger(out)
     if on_leader(lambda: ledger.is_done(stage)):
         return
     on_leader(lambda: ledger.begin(stage))

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from swinvit.data.addresses import is_remote
 from swinvit.data.dataset import UNLABELLED, Dataset
 from swinvit.data.fields import option_for
+from swinvit.data.remote.addresses import is_remote
 from swinvit.data.synsets import synsets_for
 from swinvit.errors import UserError
 from swinvit.files import digest, read_lines

@@ -7,38 +7,48 @@ from typing import Any
 
 import numpy as np
 
-from swinvit.data import order
-from swinvit.data.cache import ShardCache
-from swinvit.data.contents import Contents
 from swinvit.data.dataset import Dataset
-from swinvit.data.exclusions import Guarded, digest_of_rows, exclusions_by_source, other_data
 from swinvit.data.fields import Fields, option_for
-from swinvit.data.joining import joined_classes, renumbering, sources_in, warn_of_numbers_from_several_places
-from swinvit.data.layouts.finding import find_layout, find_source
-from swinvit.data.mixing import require_mixing
-from swinvit.data.mixture import Component, Mixture
-from swinvit.data.reader import Reader
-from swinvit.data.selection import Selection, exclusion_lists, select
-from swinvit.data.source import Source, is_packed
-from swinvit.data.sources import open_source
+from swinvit.data.needs import Needs, Targets
+from swinvit.data.remote.cache import ShardCache
+from swinvit.data.sampling import order
+from swinvit.data.sampling.class_balance import require_mixing
+from swinvit.data.sampling.exclusions import Exclusions, Guarded, digest_of_rows, exclusions_by_source, other_data
+from swinvit.data.sampling.joining import joined_classes, renumbering, sources_in, warn_of_numbers_from_several_places
+from swinvit.data.sampling.mixture import Component, Mixture
+from swinvit.data.sampling.selection import Selection, exclusion_lists, select
+from swinvit.data.sampling.splits import Split
+from swinvit.data.sampling.weighted_order import Weighted, WeightedOrder
+from swinvit.data.shards.contents import Contents
+from swinvit.data.shards.reader import Reader
+from swinvit.data.sources.layouts.finding import find_layout, find_source
+from swinvit.data.sources.opening import open_source
+from swinvit.data.sources.source import Source, is_packed
+from swinvit.data.sources.understanding import require_no_doubt, require_real_classes
 from swinvit.data.split_names import TRAIN, VAL
-from swinvit.data.splits import Split
-from swinvit.data.understanding import require_no_doubt, require_real_classes
-from swinvit.data.weighted_order import Weighted, WeightedOrder
 from swinvit.errors import UserError
 from swinvit.files import digest
-from swinvit.recipe.schedule import Schedule
 from swinvit.recipe.schema import Address, Data, Recipe
+from swinvit.recipe.timeline import Timeline
+
+
+@dataclass(frozen=True)
+class Subset:
+    """The part of one data set that fine-tuning trains on, and the classes of its whole task."""
+
+    rows: np.ndarray
+    classes: list[str]
 
 
 @dataclass(frozen=True)
 class Corpus:
     recipe: Recipe
+    needs: Needs
     mixture: Mixture
     classes: list[str]
     selections: list[Selection]  # one for each of the mixture's components
     order: order.Lanes
-    schedule: Schedule
+    timeline: Timeline
     validation: list[Split]  # scored together
     # Both are for the run's record, so they are found only where the data is opened with its checks.
     contents: str | None = None  # None too where it would take reading a large data set for nothing else
@@ -165,16 +175,22 @@ def _with_evidence(corpus: Corpus) -> Corpus:
     return replace(corpus, contents=joined, clean_against=[test for test in guarded[0] if test.contents in in_all])
 
 
-def _require_captions(data: Data, datasets: list[Dataset]) -> None:
+def _require_captions(datasets: list[Dataset]) -> None:
     for dataset in datasets:
         if dataset.captions is None:
             seen = f" Its samples also have {', '.join(dataset.unused_fields)}." if dataset.unused_fields else ""
             raise UserError(
-                f"{dataset.name} has no .txt members or other captions, which train.objective=caption needs.{seen} "
+                f"{dataset.name} has no .txt members or other captions, which this objective needs.{seen} "
                 f"Name their field with {option_for('caption')}."
             )
-    if data.val or data.holdout:
-        raise UserError("Captioning has no validation top-1. Unset data.val and data.holdout, and use transfer.tasks.")
+
+
+def _check_needs(recipe: Recipe, needs: Needs) -> None:
+    name = recipe.train.objective
+    if recipe.mixes and (not needs.targets.are_labels or len(needs.views) > 1):
+        raise UserError(f"The samples of {name} cannot be mixed. Set augment.mixup=0 and augment.cutmix=0.")
+    if (recipe.data.holdout or recipe.data.val not in (None, "none")) and not needs.targets.are_labels:
+        raise UserError(f"{name} has no validation top-1. Unset data.val and data.holdout, and use transfer.tasks.")
 
 
 def _labelled_mixture(data: Data, readers: list[Reader]) -> tuple[Mixture, list[str]]:
@@ -188,24 +204,35 @@ def _labelled_mixture(data: Data, readers: list[Reader]) -> tuple[Mixture, list[
     return Mixture([Component(readers[0])]), classes
 
 
-def open_corpus(recipe: Recipe, check: bool = True) -> Corpus:
+def _all_but(subset: Subset, dataset: Dataset) -> Exclusions:
+    others = np.setdiff1d(np.arange(len(dataset)), subset.rows)
+    return Exclusions(Path(dataset.name), others.tolist(), evidence=None)
+
+
+def open_corpus(recipe: Recipe, needs: Needs = Needs(), check: bool = True, subset: Subset | None = None) -> Corpus:
     """`check` can be spared where another rank has opened the same data with it."""
-    data, has_labels = recipe.data, recipe.train.objective != "caption"
+    data, has_labels = recipe.data, needs.targets.are_labels
     if data.train is None:
         raise UserError("The recipe names no data. Pass data.train=<packed folder, shards or class folders>.")
+    _check_needs(recipe, needs)
     paths = exclusion_lists(data)  # refused at once, before any slow indexing
     addresses = sources_in(data.train, data.weights)
     datasets = _open_training_data(data, addresses, check)
     readers = [Reader(dataset, ShardCache.of(data)) for dataset in datasets]
-    if has_labels:
+    if needs.targets is Targets.TEXT:
+        _require_captions(datasets)
+    if has_labels and not subset:
         mixture, classes = _labelled_mixture(data, readers)
     else:
-        _require_captions(data, datasets)
-        mixture, classes = Mixture(list(map(Component, readers))), []
+        mixture = Mixture(list(map(Component, readers)))
+        classes = subset.classes if subset else []
 
-    selections = [select(each, data, lists) for each, lists in zip(datasets, exclusions_by_source(datasets, paths))]
+    lists = exclusions_by_source(datasets, paths)
+    if subset:
+        lists[0].append(_all_but(subset, datasets[0]))
+    selections = [select(dataset, data, own) for dataset, own in zip(datasets, lists)]
     lanes = _order_of(recipe, mixture, selections)
-    corpus = Corpus(recipe, mixture, classes, selections, lanes, Schedule(recipe, lanes.steps_per_epoch), [])
+    corpus = Corpus(recipe, needs, mixture, classes, selections, lanes, Timeline(recipe, lanes.steps_per_epoch), [])
     if has_labels and check:
         _require_each_mixes(corpus)
         if not data.classes:

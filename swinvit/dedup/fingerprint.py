@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from swinvit.data.decode import decode, glance, values_if_deep
+from swinvit.data.images.decode import decode, glance, values_if_deep
 from swinvit.dedup.compiling import compiled
 
 VERSION = 2

@@ -10,9 +10,9 @@ import numpy as np
 
 from swinvit.console import warn
 from swinvit.data.dataset import Dataset, digest_of_images
-from swinvit.data.exclusions import SUMMARY_VERSION, Evidence, Guarded, digest_of_rows, exclusion_text
-from swinvit.data.sample_names import sample_names
-from swinvit.data.selection import usable_rows
+from swinvit.data.sampling.exclusions import SUMMARY_VERSION, Evidence, Guarded, digest_of_rows, exclusion_text
+from swinvit.data.sampling.sample_names import sample_names
+from swinvit.data.sampling.selection import usable_rows
 from swinvit.dedup import scan, verify
 from swinvit.dedup.identical import identical_between, identical_within
 from swinvit.dedup.stored import BLOCK_ROWS, Fingerprints

@@ -9,10 +9,10 @@ import numpy as np
 import xxhash
 from numpy.lib.recfunctions import repack_fields
 
-from swinvit.data.contents import Contents
 from swinvit.data.dataset import Dataset, blocks
-from swinvit.data.decode import BadImage
-from swinvit.data.reader import Reader
+from swinvit.data.images.decode import BadImage
+from swinvit.data.shards.contents import Contents
+from swinvit.data.shards.reader import Reader
 from swinvit.dedup import fingerprint
 from swinvit.partials import atomic
 from swinvit.processes import parallel_map

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from swinvit.console import say, warn
-from swinvit.data.addresses import REDACTED, describe, is_remote
-from swinvit.data.contents import version_of
 from swinvit.data.dataset import Dataset
-from swinvit.data.exclusions import SCANNED, SUMMARY_VERSION
 from swinvit.data.fields import Fields
-from swinvit.data.layouts.asking import FIELDS, explicit_parts, joined_parts
-from swinvit.data.sources import open_dataset
-from swinvit.data.understanding import announce
+from swinvit.data.remote.addresses import REDACTED, describe, is_remote
+from swinvit.data.sampling.exclusions import SCANNED, SUMMARY_VERSION
+from swinvit.data.shards.contents import version_of
+from swinvit.data.sources.layouts.asking import FIELDS, explicit_parts, joined_parts
+from swinvit.data.sources.opening import open_dataset
+from swinvit.data.sources.understanding import announce
 from swinvit.dedup import results
 from swinvit.dedup.results import EXCLUDE, PAIRS, SUMMARY, UNREADABLE, WITHIN, Comparison, TestSets
 from swinvit.errors import UserError, nearest

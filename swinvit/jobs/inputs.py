@@ -5,21 +5,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from swinvit import checkpoints
-from swinvit.data.addresses import SHARD_SUFFIXES, expand, is_remote
 from swinvit.data.classes import class_list_beside, list_digest
-from swinvit.data.contents import version_of
 from swinvit.data.fields import Fields
-from swinvit.data.index import is_index
-from swinvit.data.indexing import stamps_of
-from swinvit.data.layouts.asking import explicit_parts
-from swinvit.data.lists import LIST_SUFFIXES, from_list
-from swinvit.data.source import PACKED_INDEX, is_packed, source_at
-from swinvit.data.sources import open_source
+from swinvit.data.remote.addresses import SHARD_SUFFIXES, expand, is_remote
+from swinvit.data.shards.contents import version_of
+from swinvit.data.shards.index import is_index
+from swinvit.data.shards.indexing import stamps_of
+from swinvit.data.sources.layouts.asking import explicit_parts
+from swinvit.data.sources.lists import LIST_SUFFIXES, from_list
+from swinvit.data.sources.opening import open_source
+from swinvit.data.sources.source import PACKED_INDEX, is_packed, source_at
 from swinvit.errors import UserError
 from swinvit.files import checksum, digest
-from swinvit.train.due import RESULTS
-from swinvit.train.run_folder import RECIPE
+from swinvit.runs import checkpoints
+from swinvit.runs.due import RESULTS
+from swinvit.runs.folder import RECIPE
+from swinvit.user_code import is_user_code, load_code
 
 MAX_HASHED_BYTES = 1 << 26
 
@@ -67,9 +68,11 @@ def _of_path(path: Path, with_results: bool, weights_only: bool) -> Any:
 def state_of(address: str, with_results: bool = False, weights_only: bool = False) -> Any:
     """None for a word that is no address. What cannot be opened has its error for a state."""
     if address.startswith("hf:") and not is_remote(address):
-        from swinvit.models.weights import cached_revision
+        from swinvit.models.formats.weights import cached_revision
 
         return cached_revision(address.removeprefix("hf:"))
+    if is_user_code(address) and os.path.isfile(address.rpartition(":")[0]):
+        return load_code(address).checksum
     folder = address.rpartition("#")[0]
     try:
         if splits := explicit_parts(address):

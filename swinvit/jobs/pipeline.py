@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from swinvit.errors import UserError, nearest
+from swinvit.jobs.command import Command, Parser
 from swinvit.recipe.documents import find_document, read_mapping
 from swinvit.recipe.loading import explain
 from swinvit.recipe.schema import Count, Section
@@ -51,7 +52,7 @@ class _Pipeline(Section):
 @dataclass(frozen=True)
 class Stage:
     name: str
-    arguments: list[str]
+    command: Command
     after: list[str] = field(default_factory=list)
     parts: int = 0
     sbatch: list[str] = field(default_factory=list)
@@ -97,7 +98,7 @@ def _points(sweep: dict[str, list[Any]] | list[dict[str, Any]]) -> dict[str, lis
     return points
 
 
-def load_pipeline(name: str, assignments: Sequence[str]) -> tuple[Path, list[Stage]]:
+def load_pipeline(name: str, assignments: Sequence[str], parse: Parser) -> tuple[Path, list[Stage]]:
     """The pipeline's folder, which is its variable `out`, and its stages in order."""
     path = find_document(name, "pipelines")
     try:
@@ -130,5 +131,7 @@ def load_pipeline(name: str, assignments: Sequence[str]) -> tuple[Path, list[Sta
                 hint = nearest("".join(arguments[:1]), COMMANDS)
                 raise UserError(f"{path}: the stage {title} does not start with a command that a stage can run. {hint}")
             after = [job for wait in waits for at, job in copies[wait].items() if None in (at, point) or at == point]
-            stages.append(Stage(own, arguments, after, stage.parts, _fill(_words(stage.sbatch), variables, path)))
+            stages.append(
+                Stage(own, parse(arguments), after, stage.parts, _fill(_words(stage.sbatch), variables, path))
+            )
     return out, stages

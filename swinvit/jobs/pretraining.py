@@ -1,43 +1,46 @@
 """A pretraining run, with the jobs and figures that go with it."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from pathlib import Path
 
-from swinvit import checkpoints
+from torch.utils.tensorboard import SummaryWriter
+
 from swinvit.data.corpus import Corpus
 from swinvit.jobs.scheduled import check_tasks, start_from_training
 from swinvit.jobs.slurm import refuse_output_inside_container
 from swinvit.models.encoder import Encoder
+from swinvit.parallel.ranks import join
 from swinvit.processes import StopSignals
+from swinvit.recipe.loading import load_recipe, with_overrides
 from swinvit.recipe.schema import Recipe
-from swinvit.train.launch import run_recipe
-from swinvit.train.ranks import join
-from swinvit.train.run_folder import RunFolder
-from swinvit.train.session import Hooks
+from swinvit.runs.folder import RunFolder
+from swinvit.train.launch import Outcome, run_recipe
+from swinvit.train.place import Hooks
 
 
-def _draw_figures(model: Encoder, corpus: Corpus, board: Any, step: int) -> None:
+def _draw_figures(model: Encoder, corpus: Corpus, board: SummaryWriter, step: int) -> None:
     from swinvit.report.inspection import log_figures  # matplotlib is slow to import
 
     log_figures(model, corpus, board, step)
 
 
-def has_reached_stop_at(recipe: Recipe) -> bool:
-    """Whether a run that left before its end did so at `run.stop_at`, and not for a signal or a deadline."""
-    stop_at = recipe.run.stop_at
-    if stop_at is None:
-        return False
-    # Rank 0 wrote the checkpoint, and other nodes may not see it yet.
-    saved = join().on_leader(lambda: checkpoints.list_checkpoints(RunFolder.of(recipe).path))
-    return any(checkpoints.step_of(checkpoint) >= stop_at for checkpoint in saved)
-
-
-def pretrain(recipe: Recipe, signals: StopSignals) -> bool:
-    """Returns whether the run is now complete."""
+def run_pretraining(recipe: Recipe, signals: StopSignals) -> Outcome:
     refuse_output_inside_container(RunFolder.of(recipe).path)
-    versions = join().on_leader(lambda: check_tasks(recipe))
-    if not recipe.transfer.submit:
-        return run_recipe(recipe, signals, Hooks(draw_figures=_draw_figures))
     # The tasks' data is looked at once a start, since listing a large task would hold up training.
-    hooks = Hooks(start_from_training, _draw_figures, has_begun=partial(start_from_training, versions=versions))
+    versions = join().on_leader(lambda: check_tasks(recipe))
+    hooks = Hooks(draw_figures=_draw_figures)
+    if recipe.transfer.submit:
+        hooks = Hooks(start_from_training, _draw_figures, has_begun=partial(start_from_training, versions=versions))
     return run_recipe(recipe, signals, hooks)
+
+
+def pretrain(recipe: Recipe | str | Path, overrides: Sequence[str] = ()) -> Outcome:
+    """Trains, or continues what `run.dir` holds. Ctrl-C, or a notebook's stop button, saves the run and returns.
+
+    `recipe` is what `load_recipe` returns or takes, and each override is a `key=value` string.
+    """
+    loaded = with_overrides(recipe, overrides) if isinstance(recipe, Recipe) else load_recipe(recipe, overrides)
+    signals = StopSignals(ends_the_process=False)
+    with signals.installed():
+        return run_pretraining(loaded, signals)

@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from swinvit import checkpoints
 from swinvit.console import say, warn
 from swinvit.errors import UserError
 from swinvit.files import read_json, write_json
@@ -25,8 +24,9 @@ from swinvit.jobs import slurm
 from swinvit.partials import remove, scratch_folder
 from swinvit.processes import ArrayTask, StopSignals, birth_of
 from swinvit.recipe.schema import Recipe, Transfer
-from swinvit.train.due import Due, Versions, request_of, transfer_folder
-from swinvit.train.run_folder import RunFolder
+from swinvit.runs import checkpoints
+from swinvit.runs.due import Due, Versions, model_code_of, request_of, transfer_folder
+from swinvit.runs.folder import RunFolder
 from swinvit.transfer.options import FROZEN, Options, options_from
 
 MAX_ATTEMPTS = 2
@@ -207,13 +207,13 @@ def run_job(run: Path, step: int, group: str, stage: str | None, task: ArrayTask
 def _evaluate(
     run: Path, checkpoint: Path, group: str, stage: str | None, task: ArrayTask, signals: StopSignals | None
 ) -> None:
+    from swinvit.parallel.ranks import join
     from swinvit.report.page import write_report
-    from swinvit.train.ranks import join
     from swinvit.transfer import protocols
 
     due = Due(run, checkpoint)
     features = transfer_folder(run, due.step, "features")
-    options = _options(due.transfer).model_copy(update={"features": features})
+    options = _options(due.transfer).model_copy(update={"features": features, "model": model_code_of(run)})
     pending = join().on_leader(lambda: due.pending(_versions(due.transfer)))
     for protocol in [protocol for protocol in pending if _group(protocol) == group]:
         specs, out = task_specs(due.transfer), due.results(protocol).parent

@@ -10,67 +10,48 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from swinvit import checkpoints
 from swinvit.console import say
-from swinvit.data.addresses import redact
+from swinvit.data.remote.addresses import redact
 from swinvit.files import digest, read_json, write_json
 from swinvit.jobs import slurm
+from swinvit.jobs.command import Command
 from swinvit.jobs.inputs import state_of
 from swinvit.jobs.pipeline import Stage
 from swinvit.processes import STOPPED_STATUS, die_with_parent, forward_stop_signals
-from swinvit.recipe.loading import chosen_settings, load_recipe
-from swinvit.train.lock import is_held
-from swinvit.train.run_folder import differences
+from swinvit.recipe.loading import chosen_settings
+from swinvit.runs import checkpoints
+from swinvit.runs.identity import differences
+from swinvit.runs.lock import is_held
 
 
-def _option(arguments: Sequence[str], name: str) -> str | None:
-    joined = [word.removeprefix(f"{name}=") for word in arguments if word.startswith(f"{name}=")]
-    return next(iter(joined + [value for flag, value in zip(arguments, arguments[1:]) if flag == name]), None)
-
-
-def _recipe_of(arguments: Sequence[str]) -> Any:
-    return load_recipe(arguments[1], [word for word in arguments[2:] if "=" in word and not word.startswith("-")])
-
-
-def output_of(arguments: Sequence[str]) -> Path | None:
-    """The source and the output come first in `pack` and `export`."""
-    if arguments[0] == "pretrain":
-        return Path(_recipe_of(arguments).run.dir)
-    found = arguments[2] if arguments[0] in ("pack", "export") and arguments[2:] else _option(arguments, "--out")
-    return Path(found) if found else None
-
-
-def _named_by(arguments: Sequence[str]) -> list[str]:
+def _named_by(command: Command) -> list[str]:
     """Everything in a command that may be the address of an input."""
-    words = list(arguments[1:])
-    if arguments[0] in ("pretrain", "plan"):
-        values = chosen_settings(_recipe_of(arguments)).values()
-        words = [item for value in values for item in (value if isinstance(value, list) else [value])]
-    if arguments[0] == "dedup" and (out := output_of(arguments)):
+    values = list((chosen_settings(command.recipe) if command.recipe else command.values).values())
+    if command.name == "dedup" and command.output:
         from swinvit.jobs.deduplication import own_inputs
 
-        words += own_inputs(out)
-    # An address may follow an option's or a task's name, and may itself hold an equals sign.
-    found = [rest for word in words if isinstance(word, str) for rest in (word.split("=", n)[-1] for n in range(3))]
-    output = output_of(arguments)
-    return [word for word in dict.fromkeys(found) if word and not word.startswith("-") and Path(word) != output]
+        values += own_inputs(command.output)
+    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    texts = [str(item) for item in items if isinstance(item, str | Path)]
+    without_names = [text.partition("=")[2] for text in texts]  # of tasks, and of overrides
+    return [text for text in dict.fromkeys([*texts, *without_names]) if text and Path(text) != command.output]
 
 
-def signature(arguments: Sequence[str]) -> str:
+def signature(command: Command) -> str:
     """Of the command, and of every file or folder that it names, other than its output."""
-    settings = chosen_settings(_recipe_of(arguments)) if arguments[0] in ("pretrain", "plan") else {}
-    states = [state_of(address, with_results=arguments[0] == "report") for address in _named_by(arguments)]
-    return digest(arguments, settings, states)
+    settings = chosen_settings(command.recipe) if command.recipe else {}
+    states = [state_of(address, with_results=command.name == "report") for address in _named_by(command)]
+    return digest(command.words, settings, states)
 
 
-def _basis(arguments: Sequence[str]) -> str | None:
+def _basis(command: Command) -> str | None:
     """What a command refuses to change in a folder that it has used. The other commands bring theirs up to date."""
-    if arguments[0] == "pack":
-        return signature(arguments)
-    if arguments[0] == "transfer":
-        return digest(arguments, [state_of(address, weights_only=True) for address in _named_by(arguments)])
-    if arguments[0] == "pretrain" and (start := _recipe_of(arguments).run.branch_from):
-        return digest(state_of(start))
+    if command.name == "pack":
+        return signature(command)
+    if command.name == "transfer":
+        return digest(command.words, state_of(command.values["weights"], weights_only=True))
+    if command.name == "pretrain" and command.recipe and command.recipe.run.branch_from:
+        return digest(state_of(command.recipe.run.branch_from))
     return None
 
 
@@ -88,34 +69,35 @@ class Ledger:
         return read_json(path, 1) if path.exists() else {}
 
     def is_done(self, stage: Stage) -> bool:
-        finished, output = self._finished(stage), output_of(stage.arguments)
-        if not finished or (output and not output.exists()) or finished["signature"] != signature(stage.arguments):
+        finished, output = self._finished(stage), stage.command.output
+        if not finished or (output and not output.exists()) or finished["signature"] != signature(stage.command):
             return False
-        if stage.arguments[0] == "transfer-due":
+        if stage.command.name == "transfer-due":
             from swinvit.jobs.scheduled import all_due, current_versions
 
-            run = Path(next(word for word in stage.arguments[1:] if not word.startswith("-")))
+            run = Path(stage.command.values["run"])
             versions = current_versions(run)
             return not any(due.pending(versions) for due in all_due(run))
         return True
 
     def _cannot_continue(self, stage: Stage, output: Path) -> bool:
-        is_run = stage.arguments[0] == "pretrain"
+        is_run = stage.command.name == "pretrain"
         if is_run and is_held(output):
             return False
-        if (basis := self._finished(stage).get("basis")) and basis != _basis(stage.arguments):
+        if (basis := self._finished(stage).get("basis")) and basis != _basis(stage.command):
             return True
         if not (is_run and (saved := checkpoints.list_checkpoints(output))):
             return False
-        from swinvit.data.corpus import open_corpus
-        from swinvit.train.building import run_identity, with_weights_inputs
+        from swinvit.train.building import corpus_for, with_weights_inputs
+        from swinvit.train.records import identity_of
 
-        recipe = with_weights_inputs(_recipe_of(stage.arguments))
-        return bool(differences(checkpoints.read_manifest(saved[-1]), recipe, run_identity(open_corpus(recipe))))
+        assert stage.command.recipe
+        recipe = with_weights_inputs(stage.command.recipe)
+        return bool(differences(checkpoints.read_manifest(saved[-1]), recipe, identity_of(corpus_for(recipe))))
 
     def begin(self, stage: Stage) -> None:
         """Moves an outdated output aside. Nothing is deleted."""
-        output = output_of(stage.arguments)
+        output = stage.command.output
         slurm.refuse_output_inside_container(output)
         if output and output.exists() and self._cannot_continue(stage, output):
             names = (output.with_name(f"{output.name}.outdated-{number}") for number in count(1))
@@ -125,12 +107,12 @@ class Ledger:
     def finish(self, stage: Stage) -> None:
         write_json(
             self.path(stage, "done"),
-            {"version": 1, "signature": signature(stage.arguments), "basis": _basis(stage.arguments)},
+            {"version": 1, "signature": signature(stage.command), "basis": _basis(stage.command)},
         )
 
 
 def _shown(stage: Stage) -> str:
-    return shlex.join(["swinvit", *map(redact, stage.arguments)])
+    return shlex.join(["swinvit", *map(redact, stage.command.words)])
 
 
 def run_here(out: Path, stages: Sequence[Stage], dry_run: bool) -> int:
@@ -146,7 +128,7 @@ def run_here(out: Path, stages: Sequence[Stage], dry_run: bool) -> int:
             ledger.begin(stage)
             variables = os.environ | {"SWINVIT_STOPPED_STATUS": str(STOPPED_STATUS)}
             process = subprocess.Popen(
-                [sys.executable, "-m", "swinvit", *stage.arguments], env=variables, preexec_fn=die_with_parent
+                [sys.executable, "-m", "swinvit", *stage.command.words], env=variables, preexec_fn=die_with_parent
             )
             forward_stop_signals([process])
             if status := process.wait():
@@ -173,8 +155,10 @@ def run_on_slurm(out: Path, stages: Sequence[Stage], dry_run: bool) -> None:
             # The command travels in the job's arguments, so that no credentials are written to the pipeline's folder.
             wrapper = ["run-stage", str(out), stage.name]
             steps = [
-                replace(s, arguments=[*wrapper, str(len(stage.arguments)), "--", *s.arguments], options=stage.sbatch)
-                for s in slurm.in_stages(stage.arguments, stage.parts)
+                replace(
+                    s, arguments=[*wrapper, str(len(stage.command.words)), "--", *s.arguments], options=stage.sbatch
+                )
+                for s in slurm.in_stages(stage.command.words, stage.parts)
             ]
             jobs[stage.name] = slurm.submit(steps, stage.name, out / "logs", after)[-1]
             write_json(submitted, {"version": 1, "job": jobs[stage.name]})

@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from swinvit import checkpoints
 from swinvit.console import duration
 from swinvit.errors import UserError
 from swinvit.files import read_records
 from swinvit.report.gathering import results_by_weights
-from swinvit.train.lock import is_held
+from swinvit.runs import checkpoints
+from swinvit.runs.lock import is_held
 
 MAX_RESULTS = 12
 
@@ -25,9 +25,9 @@ def _state(run: Path, last: dict[str, Any]) -> str:
 def _latest_results(run: Path) -> list[str]:
     lines = {}
     for label, entries in results_by_weights(run).items():
-        for entry in sorted(entries, key=lambda entry: (entry["origin"].get("step", 0), entry["written"])):
+        for entry in sorted(entries, key=lambda entry: (entry["origin"].step or 0, entry["written"])):
             name = " ".join(filter(None, (entry["task"], entry["protocol"], entry["setting"], label and f"({label})")))
-            lines[name] = f"{name}: {entry['mean']:.2%} at step {entry['origin'].get('step')}"
+            lines[name] = f"{name}: {entry['mean']:.2%} at step {entry['origin'].step}"
     return list(lines.values())[-MAX_RESULTS:]
 
 

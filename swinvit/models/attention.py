@@ -10,7 +10,9 @@ from torch import Tensor, nn
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
-class Attention(nn.Module):
+class Projections(nn.Module):
+    """The weights of an attention layer and the steps that every kind of it takes."""
+
     def __init__(
         self,
         dim: int,
@@ -23,7 +25,8 @@ class Attention(nn.Module):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.heads, self.head_dim = heads, dim // heads
+        self.heads = heads
+        self.head_dim = dim // heads
         self.scale = qk_scale or self.head_dim**-0.5
         self.attention_dropout = attention_dropout
         if cross:
@@ -35,7 +38,7 @@ class Attention(nn.Module):
         self.proj_drop = nn.Dropout(dropout)
         self.kernel: Callable[..., tuple[Tensor, Tensor]] | None = None  # set from outside, where it has been checked
 
-    def _by_kernel(self, x: Tensor, bias: Tensor | None, window: tuple[int, int], shift: tuple[int, int]) -> Tensor:
+    def by_kernel(self, x: Tensor, bias: Tensor | None, window: tuple[int, int], shift: tuple[int, int]) -> Tensor:
         """Self-attention within the windows of a map [B, H, W, dim], up to the output projection."""
         assert self.kernel is not None
         weight = self.qkv.weight
@@ -44,19 +47,30 @@ class Attention(nn.Module):
         out, _ = self.kernel(qkv, qkv_bias, bias, self.heads, window, shift, self.scale)
         return out
 
-    def _project(self, x: Tensor, with_bias: bool) -> Tensor:
+    def project(self, x: Tensor, with_bias: bool) -> Tensor:
         return self.proj_drop(self.proj(x) if with_bias else F.linear(x, self.proj.weight))
 
-    def _split(self, x: Tensor) -> list[Tensor]:
+    def split_heads(self, x: Tensor) -> list[Tensor]:
         """[B, ..., N, parts * dim] -> parts x [B, ... * heads, N, head_dim]. Fused attention wants four axes."""
         parts = x.unflatten(-1, (-1, self.heads, self.head_dim)).unbind(-3)
         return [part.transpose(-3, -2).flatten(1, -3) for part in parts]
 
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, like: Tensor) -> Tensor:
+        """From what `split_heads` made of `like`, back to [B, ..., queries, dim]."""
+        dropout = self.attention_dropout if self.training else 0.0
+        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, scale=self.scale)
+        out = out.unflatten(1, (*like.shape[1:-2], self.heads))  # [B, ..., heads, queries, head_dim]
+        return out.transpose(-3, -2).flatten(-2)
+
+
+class Attention(Projections):
     def _first_query_and_all_keys(self, x: Tensor) -> list[Tensor]:
         sizes = [self.proj.in_features, 2 * self.proj.in_features]
         q_weight, kv_weight = self.qkv.weight.split(sizes)
         q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split(sizes)
-        return self._split(F.linear(x[:, :1], q_weight, q_bias)) + self._split(F.linear(x, kv_weight, kv_bias))
+        return self.split_heads(F.linear(x[:, :1], q_weight, q_bias)) + self.split_heads(
+            F.linear(x, kv_weight, kv_bias)
+        )
 
     def forward(
         self,
@@ -73,21 +87,19 @@ class Attention(nn.Module):
         the output projection's bias.
         """
         if self.kernel is not None and not first_only:
-            one_row = self._by_kernel(x.unsqueeze(1), None, (1, x.shape[1]), (0, 0))
-            return self._project(one_row.squeeze(1), with_bias)
+            one_row = self.by_kernel(x.unsqueeze(1), None, (1, x.shape[1]), (0, 0))
+            return self.project(one_row.squeeze(1), with_bias)
         past = None if cache is None else cache.get(self)
         if first_only:
             q, k, v = self._first_query_and_all_keys(x)
         elif context is None:
-            q, k, v = self._split(self.qkv(x))
+            q, k, v = self.split_heads(self.qkv(x))
             if past:
-                k, v = torch.cat([past[0], k], dim=-2), torch.cat([past[1], v], dim=-2)
+                k = torch.cat([past[0], k], dim=-2)
+                v = torch.cat([past[1], v], dim=-2)
         else:
-            (q,) = self._split(self.q(x))
-            k, v = past or self._split(self.kv(context))
+            (q,) = self.split_heads(self.q(x))
+            k, v = past or self.split_heads(self.kv(context))
         if cache is not None:
             cache[self] = k, v
-        dropout = self.attention_dropout if self.training else 0.0
-        out = F.scaled_dot_product_attention(q, k, v, attn_mask=mask, dropout_p=dropout, scale=self.scale)
-        out = out.unflatten(1, (*x.shape[1:-2], self.heads)).transpose(-3, -2).flatten(-2)
-        return self._project(out, with_bias)
+        return self.project(self.attend(q, k, v, mask, like=x), with_bias)

@@ -1,20 +1,31 @@
-"""Any timm model, such as BiT's ResNets or Noisy Student's EfficientNets, behind the interface of our own."""
+"""Any timm model, such as BiT's ResNets or Noisy Student's EfficientNets, behind the contract of our own."""
 
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Self
 
-import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from swinvit.errors import UserError
-from swinvit.models.encoder import Encoder, EncoderConfig
+from swinvit.models.config import EncoderConfig
+from swinvit.models.encoder import NO_DROPS, Drops, Encoder
 
 
 @dataclass(frozen=True, kw_only=True)
 class BaselineConfig(EncoderConfig):
+    family = "timm"
+    is_built_in = False
+
     name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, Any] = field(default_factory=dict)  # of timm's create_model
+
+    @classmethod
+    def named(cls, name: str) -> Self | None:
+        return cls(name=name.removeprefix("timm:")) if name.startswith("timm:") else None
+
+    def check(self) -> None:
+        if self.dropout or self.attention_dropout or self.drop_path:
+            raise UserError("timm's baselines train without dropout and drop-path. Set those keys of `model` to 0.")
 
 
 def import_timm(purpose: str) -> ModuleType:
@@ -41,18 +52,17 @@ class Baseline(Encoder):
         self.feature_dim = self.net.head_hidden_size
         self.head_name = f"net.{self.net.pretrained_cfg['classifier']}"
 
-    def features(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
+    def tokens(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
+        x = self.net.forward_features(images)
+        if x.ndim == 4 and getattr(self.net, "output_fmt", "NCHW") == "NCHW":
+            x = x.permute(0, 2, 3, 1)  # [B, H, W, C]
+        return x.flatten(1, -2)
+
+    def features(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
         return self.net.forward_head(self.net.forward_features(images), pre_logits=True).flatten(1)
 
-    def forward(self, images: Tensor, draws: np.ndarray | None = None, patches: Tensor | None = None) -> Tensor:
+    def feature_maps(self, images: Tensor) -> list[Tensor]:
+        return self.net.forward_intermediates(images, intermediates_only=True)
+
+    def forward(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
         return self.net(images)
-
-    def train(self, mode: bool = True) -> Self:
-        # Batch statistics would make a sample's loss depend on the layout, so they stay as they were loaded.
-        super().train(mode)
-        for layer in self.batch_norms():
-            layer.eval()
-        return self
-
-    def batch_norms(self) -> list[nn.Module]:
-        return [layer for layer in self.modules() if isinstance(layer, nn.modules.batchnorm._BatchNorm)]

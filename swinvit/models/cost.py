@@ -1,78 +1,111 @@
-"""What a model costs for one image, worked out from its architecture."""
+"""What a model costs for one image, worked out from the shapes of its blocks."""
 
-from typing import NamedTuple
+import math
+from dataclasses import dataclass
+from itertools import chain
 
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from swinvit.models.catalog import build
-from swinvit.models.encoder import EncoderConfig
-from swinvit.models.swin import SwinConfig
-from swinvit.models.vit import ViTConfig
-
 TRAINING_FLOP_PER_MAC = 6  # two forward, four backward
+MACS_AN_ACTIVATION = 100  # for a model whose blocks are not known; about right for ResNets
+INPUT_BYTES = 5  # a value of the image, in uint8 and in fp32
+LOGIT_BYTES = 12  # a logit, its softmax and its gradient
 
 
-class BlockShape(NamedTuple):
-    tokens: int
+@dataclass(frozen=True)
+class BlockShape:
+    grid: tuple[int, ...]  # its input is [B, *grid, dim]
     dim: int
     heads: int
-    context: int  # tokens that each one attends to
+    mlp_ratio: float
+    context: int  # how many tokens each one attends to
+    has_windows: bool = False  # whose logits plain PyTorch has to store
+    follows_merging: bool = False  # of four tokens into one
+    passes_one_token: bool = False  # only the class token goes on past its attention
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.grid)
 
 
-def block_shapes(config: EncoderConfig, image_size: int, patch_drop: float = 0.0) -> list[BlockShape]:
-    if isinstance(config, ViTConfig):
-        tokens = config.kept_patches(image_size, patch_drop) + (config.pool == "token")
-        return [BlockShape(tokens, config.dim, config.heads, tokens)] * config.depth
-    shapes = []
-    if isinstance(config, SwinConfig):
-        for stage, (depth, heads) in enumerate(zip(config.depth, config.heads)):
-            side = config.side(stage, image_size)
-            shapes += [BlockShape(side**2, config.dim << stage, heads, min(side, config.window) ** 2)] * depth
-    return shapes
+@dataclass(frozen=True)
+class Storage:
+    """How a run keeps its activations."""
+
+    half: bool
+    checkpointing: int | str = 0
+    fused_windows: bool = False
+    half_residual: bool = False
+
+    @property
+    def value_bytes(self) -> int:
+        return 2 if self.half else 4
+
+    @property
+    def residual_bytes(self) -> int:
+        return 2 if self.half_residual else 4
 
 
-def macs(config: EncoderConfig, image_size: int, patch_drop: float = 0.0) -> int:
-    """Multiply-adds of a forward pass, by the convention of published tables: every token through every block."""
-    if not isinstance(config, ViTConfig | SwinConfig):
-        with torch.device("meta"), FlopCounterMode(display=False) as counter:
-            build(config).eval()(torch.empty(2, 3, image_size, image_size))
-        return counter.get_total_flops() // 4
-    shapes = block_shapes(config, image_size, patch_drop)
-    total = sum(n * dim * ((4 + 2 * config.mlp_ratio) * dim + 2 * context) for n, dim, _, context in shapes)
-    total += sum(now.tokens * now.dim**2 * 2 for before, now in zip(shapes, shapes[1:]) if now.dim != before.dim)
-    return int(total) + 3 * image_size**2 * config.dim + shapes[-1].dim * config.num_classes
+def counted_macs(model: nn.Module, image_size: int) -> int:
+    """By running the model on tensors that have no values."""
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    without_values = {name: torch.empty_like(tensor, device="meta") for name, tensor in tensors}
+    images = torch.empty(2, 3, image_size, image_size, device="meta")
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        torch.func.functional_call(model, without_values, images)
+    return counter.get_total_flops() // (2 * len(images))
 
 
-def activation_bytes(
-    config: EncoderConfig,
-    image_size: int,
-    half: bool,
-    checkpointing: int | str = 0,
-    fused_windows: bool = False,
-    half_residual: bool = False,
-) -> int:
-    """The most that one image's activations and their gradients take at any point of a step."""
-    size, residual = 2 if half else 4, 2 if half_residual else 4
-    if not isinstance(config, ViTConfig | SwinConfig):
-        return macs(config, image_size) // 100 * size  # about right for ResNets
-    shapes, kept, peak = block_shapes(config, image_size), 0.0, 0.0
-    for index, (tokens, dim, heads, context) in enumerate(shapes):
-        values = tokens * dim
-        if index and dim != shapes[index - 1].dim:
-            kept += 2 * values * (residual + size)  # merging patches keeps its norm's input and output
-        # The inputs of both norms; their outputs, q, k, v and attention's output; the MLP's hidden layer twice.
-        whole = values * (2 * residual + size * (6 + 2 * config.mlp_ratio))
-        if isinstance(config, SwinConfig) and not fused_windows:
-            whole += tokens * size * (heads * context + dim)
-        if isinstance(config, ViTConfig) and config.pool == "token" and index == len(shapes) - 1:
-            whole = values * (residual + 4 * size)  # only the class token goes on past its attention
-        gradients = values * (residual + size * (1 + config.mlp_ratio))
-        peak = max(peak, kept + whole + gradients)  # as the backward pass goes through this block
-        if checkpointing == "selective":
-            kept += min(whole, values * (residual + size * (6 + config.mlp_ratio)))
-        elif checkpointing and index % int(checkpointing) == 0:
+def block_macs(shapes: list[BlockShape]) -> int:
+    total = 0.0
+    for shape in shapes:
+        projections = (4 + 2 * shape.mlp_ratio) * shape.dim
+        attention = 2 * shape.context
+        merging = 2 * shape.dim if shape.follows_merging else 0
+        total += shape.tokens * shape.dim * (projections + attention + merging)
+    return int(total)
+
+
+def macs(shapes: list[BlockShape], image_size: int, classes: int) -> int:
+    """By the convention of published tables: every token through every block."""
+    embedding = 3 * image_size**2 * shapes[0].dim
+    head = shapes[-1].dim * classes
+    return embedding + block_macs(shapes) + head
+
+
+def _saved_by(shape: BlockShape, storage: Storage) -> float:
+    """The bytes that a block keeps for its backward pass."""
+    size, residual, values = storage.value_bytes, storage.residual_bytes, shape.tokens * shape.dim
+    if shape.passes_one_token:
+        return values * (residual + 4 * size)
+    # The inputs of both norms; their outputs, q, k, v and attention's output; the MLP's hidden layer twice.
+    saved = values * (2 * residual + size * (6 + 2 * shape.mlp_ratio))
+    if shape.has_windows and not storage.fused_windows:
+        saved += shape.tokens * size * (shape.heads * shape.context + shape.dim)
+    return saved
+
+
+def block_activation_bytes(shapes: list[BlockShape], storage: Storage) -> int:
+    size, residual, every = storage.value_bytes, storage.residual_bytes, storage.checkpointing
+    kept = peak = 0.0
+    for number, shape in enumerate(shapes):
+        values = shape.tokens * shape.dim
+        if shape.follows_merging:
+            kept += 2 * values * (residual + size)  # the input and output of its norm
+        saved = _saved_by(shape, storage)
+        gradients = values * (residual + size * (1 + shape.mlp_ratio))
+        peak = max(peak, kept + saved + gradients)  # as the backward pass goes through this block
+        if every == "selective":
+            kept += min(saved, values * (residual + size * (6 + shape.mlp_ratio)))
+        elif every and number % int(every) == 0:
             kept += values * residual
         else:
-            kept += whole
-    return int(peak) + 3 * image_size**2 * (5 + size) + 12 * config.num_classes
+            kept += saved
+    return int(peak)
+
+
+def activation_bytes(shapes: list[BlockShape], image_size: int, classes: int, storage: Storage) -> int:
+    images = 3 * image_size**2 * (INPUT_BYTES + storage.value_bytes)
+    return images + block_activation_bytes(shapes, storage) + LOGIT_BYTES * classes

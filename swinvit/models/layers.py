@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+INIT_STD = 0.02  # of normally distributed initial weights, as in timm
+GPU_ROW_MULTIPLE = 64  # of a padded head
+
 
 class Region(nn.Module):
     """A part of a model that is compiled as one graph, and whose weights ZeRO-3 gathers together."""
@@ -44,17 +47,17 @@ class LayerScale(nn.Module):
         return x * self.gamma
 
 
-class Path(NamedTuple):
+class DropPath(NamedTuple):
     """Drop-path for one residual branch: a factor for each sample, or for each of the only `samples` that take it."""
 
     factors: Tensor
     samples: Tensor | None = None
 
 
-Paths = tuple[Path | None, Path | None]
+DropPaths = tuple[DropPath | None, DropPath | None]
 
 
-def residual(x: Tensor, branch: Callable[[Tensor], Tensor], path: Path | None, first_only: bool = False) -> Tensor:
+def residual(x: Tensor, branch: Callable[[Tensor], Tensor], path: DropPath | None, first_only: bool = False) -> Tensor:
     """x + branch(x), in x's precision. With `first_only` the branch returns just the first token, and so does this."""
     change = branch(x if path is None or path.samples is None else x.index_select(0, path.samples))
     x = x[:, :1] if first_only else x
@@ -70,26 +73,32 @@ class Block(Region):
     """A pre-norm Transformer block around any attention."""
 
     def __init__(
-        self, dim: int, attn: nn.Module, mlp_ratio: float, dropout: float, eps: float, layer_scale: float | None = None
+        self,
+        dim: int,
+        attn: nn.Module,
+        mlp_ratio: float = 4.0,
+        dropout: float = 0.0,
+        eps: float = 1e-6,
+        layer_scale: float | None = None,
     ) -> None:
         super().__init__()
-        self.norm1, self.attn = LayerNorm(dim, eps), attn
-        self.norm2, self.mlp = LayerNorm(dim, eps), Mlp(dim, mlp_ratio, dropout)
-        self.ls1, self.ls2 = (LayerScale(dim, layer_scale) if layer_scale else nn.Identity() for _ in range(2))
+        self.norm1 = LayerNorm(dim, eps)
+        self.attn = attn
+        self.norm2 = LayerNorm(dim, eps)
+        self.mlp = Mlp(dim, mlp_ratio, dropout)
+        self.ls1 = LayerScale(dim, layer_scale) if layer_scale else nn.Identity()
+        self.ls2 = LayerScale(dim, layer_scale) if layer_scale else nn.Identity()
         self.kernel: Callable[..., Tensor] | None = None  # set from outside, where it has been checked
 
-    def forward(self, x: Tensor, paths: Paths = (None, None), **options: Any) -> Tensor:
+    def forward(self, x: Tensor, paths: DropPaths = (None, None), **options: Any) -> Tensor:
+        """`options` go to the attention."""
         first_only = options.get("first_only", False)
         takes_all = all(path is None or path.samples is None for path in paths)
         if self.kernel is not None and takes_all and not first_only:
-            return self.kernel(x, self, *(None if path is None else path.factors for path in paths))
+            factors = [None if path is None else path.factors for path in paths]
+            return self.kernel(x, self, *factors)
         x = residual(x, lambda x: self.ls1(self.attn(self.norm1(x), **options)), paths[0], first_only)
         return residual(x, lambda x: self.ls2(self.mlp(self.norm2(x))), paths[1])
-
-
-def blocks_of(model: nn.Module) -> list[Block]:
-    """From the input to the output."""
-    return [part for part in model.modules() if isinstance(part, Block)]
 
 
 class PatchProjection(nn.Conv2d):
@@ -107,7 +116,7 @@ class PatchProjection(nn.Conv2d):
 
 
 class PatchEmbedding(nn.Module):
-    """Not a Region: ZeRO-3 collects a region's gradients when its input has one, and images never do."""
+    """It is no Region, since ZeRO-3 would then need the gradient of the images."""
 
     def __init__(self, patch: int, dim: int, norm: nn.Module | None = None) -> None:
         super().__init__()
@@ -125,8 +134,9 @@ class Head(nn.Linear):
         return self.padded(x) if x.is_cuda and self.out_features % 8 else super().forward(x)
 
     def padded(self, x: Tensor) -> Tensor:
-        extra = -self.out_features % 64
-        weight, bias = F.pad(self.weight, (0, 0, 0, extra)), F.pad(self.bias, (0, extra))
+        extra = -self.out_features % GPU_ROW_MULTIPLE
+        weight = F.pad(self.weight, (0, 0, 0, extra))
+        bias = F.pad(self.bias, (0, extra))
         return F.linear(x, weight, bias)[..., : self.out_features]
 
 
@@ -139,12 +149,13 @@ def sinusoids(positions: Tensor, dim: int) -> Tensor:
 
 def init_dense_layers(model: nn.Module, scheme: str) -> None:
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear):
-            if scheme == "xavier":
-                # A fused projection stands for two or three square matrices.
-                for matrix in layer.weight.data.split(layer.in_features if name.endswith("kv") else layer.out_features):
-                    nn.init.xavier_uniform_(matrix)
-            else:
-                nn.init.normal_(layer.weight, std=0.02)
-            if layer.bias is not None:
-                nn.init.zeros_(layer.bias)
+        if not isinstance(layer, nn.Linear):
+            continue
+        if scheme == "xavier":
+            is_fused = name.endswith("kv")  # it stands for two or three square matrices
+            for matrix in layer.weight.data.split(layer.in_features if is_fused else layer.out_features):
+                nn.init.xavier_uniform_(matrix)
+        else:
+            nn.init.normal_(layer.weight, std=INIT_STD)
+        if layer.bias is not None:
+            nn.init.zeros_(layer.bias)

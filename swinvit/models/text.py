@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from swinvit.models.attention import Attention, Cache
-from swinvit.models.layers import Block, Head, LayerNorm, init_dense_layers, sinusoids
+from swinvit.models.layers import Block, Head, LayerNorm, Mlp, Region, init_dense_layers, sinusoids
 
 EPS = 1e-5
 
@@ -35,12 +35,17 @@ class TokenEncoder(nn.Module):
         return self.norm(x)
 
 
-class DecoderBlock(Block):
+class DecoderBlock(Region):
     def __init__(self, dim: int, heads: int, mlp_ratio: float) -> None:
-        super().__init__(dim, Attention(dim, heads), mlp_ratio, 0.0, EPS)
-        self.cross_norm, self.cross_attn = LayerNorm(dim, EPS), Attention(dim, heads, cross=True)
+        super().__init__()
+        self.norm1 = LayerNorm(dim, EPS)
+        self.attn = Attention(dim, heads)
+        self.norm2 = LayerNorm(dim, EPS)
+        self.mlp = Mlp(dim, mlp_ratio)
+        self.cross_norm = LayerNorm(dim, EPS)
+        self.cross_attn = Attention(dim, heads, cross=True)
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: Tensor, memory: Tensor, mask: Tensor, memory_mask: Tensor | None, cache: Cache | None
     ) -> Tensor:
         x = x + self.attn(self.norm1(x), mask=mask, cache=cache)
@@ -69,8 +74,11 @@ class Decoder(nn.Module):
     ) -> Tensor:
         """Logits [B, N, vocabulary]. With a `cache`, `tokens` are only those that it has not seen."""
         start = next(iter(cache.values()))[0].shape[2] if cache else 0
-        mask = torch.ones(tokens.shape[1], start + tokens.shape[1], dtype=torch.bool, device=tokens.device).tril(start)
-        x, mask = self.embed(tokens, start), mask if valid is None else mask & valid[:, None, None]
+        length = tokens.shape[1]
+        mask = torch.ones(length, start + length, dtype=torch.bool, device=tokens.device).tril(start)
+        if valid is not None:
+            mask = mask & valid[:, None, None]  # [B, 1, queries, keys]
+        x = self.embed(tokens, start)
         for block in self.blocks:
             x = block(x, memory, mask, _keys_allowed(memory_valid), cache)
         return self.head(self.norm(x))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from swinvit.errors import UserError, nearest
 from swinvit.recipe.documents import MAX_DEPTH, find_document, parse_yaml, read_mapping
-from swinvit.recipe.schema import Address, Recipe
+from swinvit.recipe.schema import MAY_CHANGE, Address, Recipe
 
 FIELDS = {
     f"{section}.{key}": field
@@ -17,7 +17,14 @@ FIELDS = {
     for key, field in type(outer.default).model_fields.items()
 }
 _EITHER = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
-_MAPPINGS = ("model.arguments.", "transfer.tasks.", "transfer.options.")
+# The keys that may name the user's own code, and what each kind of code is called.
+CODE_KEYS = {"model.name": "model", "train.objective": "objective", "augment.custom": "augment"}
+_MAPPINGS = ("model.arguments.", "train.arguments.", "augment.arguments.", "transfer.tasks.", "transfer.options.")
+
+
+def may_change_on_resume(key: str) -> bool:
+    section = Recipe.model_fields[key.partition(".")[0]]
+    return MAY_CHANGE in section.metadata or (key in FIELDS and MAY_CHANGE in FIELDS[key].metadata)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -56,15 +63,24 @@ def _inherited(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
 
 
 def _is_text(key: str) -> bool:
-    return key.startswith("transfer.tasks.") or (
-        key in FIELDS and FIELDS[key].annotation in (str, str | None, Address | None)
-    )
+    if key.startswith("transfer.tasks.") or key in CODE_KEYS:
+        return True
+    return key in FIELDS and FIELDS[key].annotation in (str, str | None, Address | None)
+
+
+def _split_patterns(text: str) -> list[str]:
+    """`[*.bias,blocks.[0-3].*]` is not YAML, where a star begins an alias and a bracket another list."""
+    is_a_list = text.startswith("[") and text.endswith("]")
+    items = (item.strip(" '\"") for item in (text[1:-1] if is_a_list else text).split(","))
+    return [item for item in items if item not in ("", "null")]
 
 
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals:
         raise UserError(f"{override!r} is not an override. Write key=value, such as optim.lr=1e-3.")
+    if key == "model.freeze":
+        return {key: _split_patterns(text)}
     # A path or address stays as typed, whatever YAML would make of its braces, colons and hashes.
     if _is_text(key) and text not in ("", "null") and not text.startswith("["):
         return {key: text}

@@ -20,6 +20,11 @@ class Preprocessing:
     def of(cls, data: Data) -> "Preprocessing":
         return cls(data.image_size, data.mean, data.std, data.val_crop, data.val_squash, value_range=data.value_range)
 
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Preprocessing":
+        settings: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in stored.items()}
+        return cls(**settings)
+
     def to_json(self) -> dict[str, Any]:
         """Without what is unset, so that a new setting changes no digest."""
         return {name: value for name, value in asdict(self).items() if value is not None}

@@ -2,7 +2,7 @@
 
 import re
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,14 @@ from pydantic import (
     model_validator,
 )
 
+from swinvit.user_code import is_user_code
+
+# A new objective is one file, and one line here. They are named as text, since importing one imports torch.
+OBJECTIVES = {
+    "softmax": "swinvit.objectives.classification:Softmax",
+    "sigmoid": "swinvit.objectives.classification:Sigmoid",
+    "caption": "swinvit.objectives.captioning:Captioning",
+}
 _DURATION = re.compile(r"(\d+\.?\d*(?:e\d+)?) *(steps?|epochs?|%)", re.IGNORECASE)
 
 
@@ -30,6 +38,23 @@ def _check_rises(bounds: tuple[float, float]) -> tuple[float, float]:
     return bounds
 
 
+def _check_objective(name: str) -> str:
+    if name not in OBJECTIVES and not is_user_code(name):
+        raise ValueError(f"write one of {', '.join(OBJECTIVES)}, or file.py:Name for your own")
+    return name
+
+
+def _check_code(name: str) -> str:
+    if not is_user_code(name):
+        raise ValueError("write file.py:Name or module:Name")
+    return name
+
+
+# Marks what may change when a run continues, since it does not decide the weights. A path of data has the mark too,
+# because the data's own checksum stands for it.
+MAY_CHANGE = "may change on resume"
+T = TypeVar("T")
+Resumable = Annotated[T, MAY_CHANGE]
 Duration = Annotated[int | str, AfterValidator(_check_duration)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -58,7 +83,7 @@ class Section(BaseModel):
 
 class Model(Section):
     name: str = "vit_base_patch16_224"
-    """A ViT or Swin by timm's name for it, or `timm:<name>` for one of timm's own models as a baseline."""
+    """This is a ViT or Swin by timm's name, `timm:<name>` for any of timm's models, or your own as `file.py:Name`."""
     init: str | None = None
     """Weights to fine-tune. They decide the architecture and the normalisation, in place of `model.name`."""
     init_head: Literal["zero", "mapped"] = "zero"
@@ -88,7 +113,9 @@ class Model(Section):
     weight_init: Literal["normal", "xavier"] | None = None
     """Matrices start normal with deviation 0.02 (timm, and the default) or Xavier-uniform (big_vision)."""
     arguments: dict[str, Any] = {}
-    """For a `timm:` baseline, further arguments of timm's `create_model`."""
+    """These are further settings for a model of your own, or for timm's `create_model`."""
+    freeze: list[str] = []
+    """These weights are not trained. Each is a layer's name, or a pattern such as `blocks.*`."""
     dropout: Rate = 0.0
     """After the position embedding and every dense layer of a block but the qkv projection."""
     attention_dropout: Rate = 0.0
@@ -100,25 +127,25 @@ class Model(Section):
 
 
 class Data(Section):
-    train: Address | None = None
+    train: Resumable[Address | None] = None
     """A packed folder, an index, shards, class folders or a `path,label` list. `[a,b]` trains on a mixture of them."""
     weights: list[Positive] | None = None
     """For a mixture, each source's share of a batch, such as `[3,1]`. If unset, the shares follow their sizes."""
-    val: Address | None = None
+    val: Resumable[Address | None] = None
     """The same for validation. If unset, the split that `pack --holdout` left in `data.train`; `none` for none."""
-    index: str | None = None
+    index: Resumable[str | None] = None
     """The folder given to `swinvit index --out`, where `data.train` names the shards themselves."""
-    classes: str | None = None
+    classes: Resumable[str | None] = None
     """A file with one class name a line, in label order."""
-    image_field: str | None = None
+    image_field: Resumable[str | None] = None
     """The member of each sample that is its image, where its name does not tell."""
-    label_field: str | None = None
+    label_field: Resumable[str | None] = None
     """The member or `.json` field that holds each sample's label, where its name does not tell; `none` for none."""
-    caption_field: str | None = None
+    caption_field: Resumable[str | None] = None
     """The member or `.json` field that holds each sample's caption, where its name does not tell; `none` for none."""
     value_range: ValueRange | None = None
     """The values that are black and white in images of more than 8 bits, such as `[0,1023]`."""
-    exclude: Address | None = None
+    exclude: Resumable[Address | None] = None
     """Lists of samples to leave out, from `swinvit dedup`. `required` refuses to run without one; `none` waives it."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Train on this share of every class. A smaller share is a subset of a larger."""
@@ -136,21 +163,21 @@ class Data(Section):
     """The central share of the image that validation sees."""
     val_squash: bool = False
     """Validation resizes both sides to the same length, in place of keeping the aspect ratio."""
-    workers: Count | None = None
+    workers: Resumable[Count | None] = None
     """Decoding processes for each rank; if unset, the rank's spare cores on a GPU and none on a CPU."""
     lanes: PositiveInt = 512
     """The most places in the data that a batch draws from at once. Part of the order."""
     window_mb: Positive = 6.0
     """How much each lane reads and shuffles at a time. Part of the order."""
-    max_bad: Count | None = None
+    max_bad: Resumable[Count | None] = None
     """Stop after more undecodable images than this; if unset, 10 or one in a thousand, whichever is more."""
-    cache_dir: str | None = None
+    cache_dir: Resumable[str | None] = None
     """Node-local folder for remote or staged shards; under `$TMPDIR` if unset."""
-    cache_gb: Positive = 400.0
+    cache_gb: Resumable[Positive] = 400.0
     """The cache's size cap."""
-    stage: bool = False
+    stage: Resumable[bool] = False
     """Copy local shards through the cache too, for a slow shared disk."""
-    patience_minutes: Amount = 10.0
+    patience_minutes: Resumable[Amount] = 10.0
     """How long to wait for remote shards during an outage. After that the run saves and exits, to be requeued."""
 
 
@@ -173,6 +200,10 @@ class Augment(Section):
     """The same. With both on, each pair of images gets one of the two at even odds."""
     erase: Probability = 0.0
     """Chance that a box is filled with noise."""
+    custom: Annotated[str, AfterValidator(_check_code)] | None = None
+    """This is an augmentation of your own, as `file.py:Name`. It comes after the crop and flip, and before the rest."""
+    arguments: dict[str, Any] = {}
+    """These are the settings of `augment.custom`."""
 
 
 class Stage(Section):
@@ -202,31 +233,33 @@ class Train(Section):
     """Length in passes over the data. Setting it clears an inherited `train.steps`."""
     batch_size: PositiveInt = 4096
     """Images a step, over all ranks."""
-    micro_batch_size: PositiveInt | Literal["auto"] = "auto"
+    micro_batch_size: Resumable[PositiveInt | Literal["auto"]] = "auto"
     """The most images in one forward pass on one rank; `auto` finds the largest that fits."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order and every random draw."""
-    objective: Literal["softmax", "sigmoid", "caption"] = "softmax"
-    """Cross-entropy, binary cross-entropy summed over classes, or predicting each sample's `.txt`."""
+    objective: Annotated[str, AfterValidator(_check_objective)] = "softmax"
+    """This is the loss: `softmax`, `sigmoid` summed over the classes, `caption`, or your own as `file.py:Name`."""
+    arguments: dict[str, Any] = {}
+    """These are the settings of an objective of your own, such as `{gamma: 2}`."""
     label_smoothing: Rate = 0.0
     """Share of each target that is spread evenly over all classes."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is the launcher's choice if it made one, else bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
-    compile: bool | Literal["auto"] = "auto"
+    compile: Resumable[bool | Literal["auto"]] = "auto"
     """Compile each block, which needs a C compiler and Python's headers. `auto` does so on a GPU, if a trial works."""
-    fused_windows: bool = True
+    fused_windows: Resumable[bool] = True
     """On a GPU, run Swin's attention as one Triton kernel, once it has passed its check there."""
-    fused_kernels: bool = True
+    fused_kernels: Resumable[bool] = True
     """On a GPU, use the Triton kernels for attention, the MLP, layer norm and augmentation."""
-    cuda_graphs: bool = True
+    cuda_graphs: Resumable[bool] = True
     """On a GPU, replay compiled blocks as CUDA graphs, so that the host need not launch each kernel."""
-    fp32_residual: bool = False
+    fp32_residual: Resumable[bool] = False
     """Under bf16, keep what passes from block to block in fp32. Slower, and it needs more memory."""
     ema: Rate = 0.0
     """Decay of a moving average of the weights; 0 keeps none."""
-    deterministic: bool = False
+    deterministic: Resumable[bool] = False
     """Use only deterministic GPU kernels, so that a resumed run repeats bit for bit. Slower."""
-    max_skipped: PositiveInt = 10
+    max_skipped: Resumable[PositiveInt] = 10
     """Stop after this many non-finite steps in a row."""
 
     def has_bf16_residual(self, precision: str) -> bool:
@@ -241,6 +274,8 @@ class Optim(Section):
     """Peak learning rate. It is never rescaled for the batch size."""
     muon_lr: Amount | None = None
     """Peak rate of Muon's matrices, whose updates have the size of AdamW's; `optim.lr` if unset."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each block learns at this share of the next one's rate, and the head at the full rate."""
     betas: tuple[Rate, Rate] = (0.9, 0.999)
     """AdamW's."""
     eps: Positive = 1e-8
@@ -352,9 +387,9 @@ class Recipe(Section):
     train: Train = Train()
     optim: Optim = Optim()
     caption: Caption = Caption()
-    parallel: Parallel = Parallel()
-    run: Run = Run()
-    transfer: Transfer = Transfer()
+    parallel: Resumable[Parallel] = Parallel()
+    run: Resumable[Run] = Run()
+    transfer: Resumable[Transfer] = Transfer()
 
     @property
     def mixes(self) -> bool:
@@ -373,8 +408,6 @@ class Recipe(Section):
             raise ValueError("set one of train.steps and train.epochs")
         if self.mixes and micro != "auto" and micro % 2 and micro < self.train.batch_size:
             raise ValueError("mixup and CutMix work on pairs of images, so train.micro_batch_size must be even")
-        if self.mixes and self.train.objective == "caption":
-            raise ValueError("captions cannot be mixed; set augment.mixup=0 and augment.cutmix=0")
         if self.parallel.offload and self.parallel.zero == 0:
             raise ValueError("parallel.offload needs ZeRO; set parallel.zero to 1, 2 or 3")
         if self.data.holdout and self.data.val:

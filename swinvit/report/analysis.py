@@ -1,6 +1,7 @@
 """The numbers behind the ViT paper's figures (Dosovitskiy et al., 2021, section 4.5 and appendix D)."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swinvit.kernels.windows import Windows, lookup
-from swinvit.models.swin import Swin, WindowAttention
-from swinvit.models.vit import ViT
+from swinvit.errors import UserError
+from swinvit.models.encoder import Encoder
+from swinvit.models.insides import AttentionPlaces, Insides
 
 COMPONENTS = 28
 
@@ -24,22 +25,25 @@ class Watching(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if function is F.scaled_dot_product_attention:
-            logits, mask = arguments[0] @ arguments[1].mT * options["scale"], options["attn_mask"]
+            queries, keys, *_ = arguments
+            named = options or {}
+            logits = queries @ keys.mT * (named.get("scale") or queries.shape[-1] ** -0.5)
+            mask = named.get("attn_mask")
             self.see((logits if mask is None else logits + mask).float().softmax(-1))
         return function(*arguments, **options or {})
 
 
-def filter_components(model: ViT | Swin) -> tuple[Tensor, Tensor]:
+def filter_components(filters: Tensor) -> tuple[Tensor, Tensor]:
     """The patch embedding's first principal components [n, 3, patch, patch], and each one's share of the variance."""
-    filters = model.get_parameter("patch_embed.proj.weight").detach().float().cpu()
-    flat = filters.flatten(1)
+    flat = filters.detach().float().cpu().flatten(1)
     _, values, directions = torch.linalg.svd(flat - flat.mean(0), full_matrices=False)
-    return directions[:COMPONENTS].view(-1, *filters.shape[1:]), (values**2 / (values**2).sum())[:COMPONENTS]
+    shares = values**2 / (values**2).sum()
+    return directions[:COMPONENTS].view(-1, *filters.shape[1:]), shares[:COMPONENTS]
 
 
-def position_similarity(model: ViT) -> Tensor:
+def position_similarity(positions: Tensor) -> Tensor:
     """Cosines [row, column, row, column]."""
-    table = F.normalize(model.position_table(model.config.grid, model.config.grid).detach().cpu(), dim=-1)
+    table = F.normalize(positions.detach().cpu(), dim=-1)
     return torch.einsum("abd,efd->abef", table, table)
 
 
@@ -64,45 +68,35 @@ def rollout_step(flow: Tensor | None, weights: Tensor) -> Tensor:
     return layer if flow is None else layer @ flow
 
 
+@dataclass(frozen=True)
+class Attended:
+    distances: list[Tensor]  # for each layer, each head's mean in pixels
+    rollout: Tensor | None  # from the output to the patches, [B, rows, columns]
+
+
+def _to_patches(flow: Tensor, layer: AttentionPlaces) -> Tensor:
+    """The output is the class token if there is one, and else the mean of all tokens."""
+    prefix = int((layer.tokens < 0).sum())
+    of_output = flow[:, 0, prefix:] if prefix else flow.mean(1)
+    return of_output.unflatten(1, (-1, layer.width)).cpu()
+
+
 @torch.no_grad()
-def vit_attention(model: ViT, images: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Each layer's mean distances in pixels, and the rollout from the output to the patches [B, grid, grid]."""
-    grid, prefix, distances, flow = -(-images.shape[-1] // model.config.patch), model.prefix, [], None
-    tokens = torch.arange(-prefix, grid * grid, device=images.device)[None]
+def attention_of(model: Encoder, insides: Insides, images: Tensor) -> Attended:
+    distances: list[Tensor] = []
+    flow = None
 
     def see(weights: Tensor) -> None:
         nonlocal flow
-        distances.append(mean_distance(weights[:, None], _places(tokens, grid, model.config.patch), tokens >= 0).cpu())
-        flow = rollout_step(flow, weights)
+        layer = insides.attention[len(distances)]
+        tokens = layer.tokens.to(weights.device)
+        by_window = weights.unflatten(1, (-1, layer.heads))  # [B, windows, heads, N, N]
+        distances.append(mean_distance(by_window, _places(tokens, layer.width, layer.pixels), tokens >= 0).cpu())
+        if insides.is_global:
+            flow = rollout_step(flow, weights)
 
     with Watching(see):
         model.tokens(images)
-    assert flow is not None
-    return distances, (flow[:, 0, 1:] if prefix else flow.mean(1)).view(-1, grid, grid).cpu()
-
-
-def swin_windows(model: Swin, image_size: int) -> list[tuple[WindowAttention, Windows, int]]:
-    """Each block's attention, its windows, and the pixels that a token stands for."""
-    found = []
-    for number, stage in enumerate(model.layers):
-        side = model.config.side(number, image_size)
-        for layer in (part for part in stage.modules() if isinstance(part, WindowAttention)):
-            found.append((layer, Windows.over(side, side, layer.window, layer.shifted), model.config.patch << number))
-    return found
-
-
-@torch.no_grad()
-def swin_attention(model: Swin, images: Tensor) -> list[Tensor]:
-    blocks, distances = swin_windows(model, images.shape[-1]), list[Tensor]()
-
-    def see(weights: Tensor) -> None:
-        layer, windows, pixels = blocks[len(distances)]
-        tokens = lookup(windows, images.device).gather.view(-1, weights.shape[-1])
-        real = tokens < windows.height * windows.width
-        distances.append(
-            mean_distance(weights.unflatten(1, (-1, layer.heads)), _places(tokens, windows.width, pixels), real).cpu()
-        )
-
-    with Watching(see):
-        model.tokens(images)
-    return distances
+    if len(distances) != len(insides.attention):
+        raise UserError("`inspect` sees attention only where each block calls scaled_dot_product_attention once.")
+    return Attended(distances, None if flow is None else _to_patches(flow, insides.attention[-1]))

@@ -4,19 +4,20 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from swinvit import checkpoints
 from swinvit.console import warn
 from swinvit.files import read_json
-from swinvit.train.due import RESULTS, Due, is_on_the_same_data, is_results_file
-from swinvit.train.run_folder import RunFolder
+from swinvit.runs import checkpoints
+from swinvit.runs.due import RESULTS, Due, is_on_the_same_data, is_results_file
+from swinvit.runs.folder import RunFolder
+from swinvit.runs.provenance import Origin
 
 Entry = dict[str, Any]
 Checksums = dict[str, str | None]  # of a checkpoint's "model" and "ema"
 
 
 def _of_checkpoint(checkpoint: Path) -> Checksums:
-    files = checkpoints.read_manifest(checkpoint)["files"]
-    return {kind: files.get(f"{kind}.safetensors") for kind in ("model", "ema")}
+    manifest = checkpoints.read_manifest(checkpoint)
+    return {kind: manifest.checksum_of(kind) for kind in ("model", "ema")}
 
 
 def _saved_by(run: Path) -> dict[int, Checksums | None]:
@@ -25,17 +26,17 @@ def _saved_by(run: Path) -> dict[int, Checksums | None]:
     return saved | {checkpoints.step_of(each): _of_checkpoint(each) for each in checkpoints.list_checkpoints(run)}
 
 
-def _label(origin: dict[str, Any], saved: dict[int, Checksums | None]) -> str:
+def _label(origin: Origin, saved: dict[int, Checksums | None]) -> str:
     """Empty for the weights that the run itself has at that step."""
-    checksum, checkpoint = origin["checksum"], Path(origin["weights"])
+    checksum, checkpoint = origin.checksum or "", Path(origin.weights or "")
     known: Checksums | None
     if saved:
-        known = saved.get(origin.get("step", -1), {})
+        known = saved.get(origin.step or -1, {})
     else:  # results on their own, whose weights may have been trained anew in the same place
         known = _of_checkpoint(checkpoint) if (checkpoint / checkpoints.MANIFEST).exists() else None
     if known is not None and checksum not in known.values():
         return f"other weights {checksum[:8]}"
-    return "EMA" if origin.get("ema") or (known and checksum == known["ema"] != known["model"]) else ""
+    return "EMA" if origin.ema or (known and checksum == known["ema"] != known["model"]) else ""
 
 
 def _is_wanted(entry: Entry, dues: list[Due]) -> bool:
@@ -69,7 +70,8 @@ def results_by_weights(path: Path) -> dict[str, list[Entry]]:
     for file in files:
         stored, written = read_json(file, 1), file.stat().st_mtime_ns
         entries += [
-            entry | {"origin": stored["origin"], "file": str(file), "written": written} for entry in stored["results"]
+            entry | {"origin": Origin.model_validate(stored["origin"]), "file": str(file), "written": written}
+            for entry in stored["results"]
         ]
     dues = [Due(path, checkpoint) for checkpoint in checkpoints.list_checkpoints(path)] if entries else []
     entries = [entry for entry in entries if _is_wanted(entry, dues)]

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from swinvit.data.dataset import Dataset, blocks
-from swinvit.data.decode import decode
-from swinvit.data.reader import Reader
+from swinvit.data.images.decode import decode
+from swinvit.data.shards.reader import Reader
 from swinvit.dedup.results import Findings
 from swinvit.processes import parallel_map
 from swinvit.report.html import data_url, write_page

@@ -80,7 +80,11 @@ def _family(run: Run) -> str:
 
 def _against(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
     series = {
-        run.name: [(float(e["origin"][key]), e) for e in run.entries if line_of(e) == line and e["origin"].get(key)]
+        run.name: [
+            (float(getattr(e["origin"], key)), e)
+            for e in run.entries
+            if line_of(e) == line and getattr(e["origin"], key)
+        ]
         for run in runs
     }
     families = {family: [run for run in runs if _family(run) == family] for family in map(_family, runs)}
@@ -95,7 +99,7 @@ def _against(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
 def _against_setting(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
     found = [(run, entry) for run in runs if run.settings and (entry := run.at(line))]
     if key == "data.fraction":
-        _points(axes, sorted(((run.origin["samples"], e) for run, e in found), key=lambda point: point[0]), "o-")
+        _points(axes, sorted(((run.origin.samples or 0, e) for run, e in found), key=lambda point: point[0]), "o-")
         log_axis(axes)
     else:
         _points(axes, [(_text(run.settings.get(key)), entry) for run, entry in found], "o")
@@ -114,7 +118,7 @@ def figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
     if len(varied) == 1:
         label = "pretraining images" if varied == ["data.fraction"] else varied[0]
         plots.append(("setting", label, partial(_against_setting, varied[0])))
-    if any(run.origin.get("step") for run in runs):
+    if any(run.origin.step for run in runs):
         plots.append(("compute", "pretraining compute (FLOP)", partial(_against, "flop")))
         plots.append(("steps", "pretraining steps", partial(_against, "step")))
     for name, label, draw in plots if lines else ():

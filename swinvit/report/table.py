@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from swinvit import checkpoints
 from swinvit.errors import UserError
 from swinvit.files import read_records
 from swinvit.report.gathering import results_by_weights
-from swinvit.train.due import Due
-from swinvit.train.run_folder import training_settings
+from swinvit.runs import checkpoints
+from swinvit.runs.due import Due
+from swinvit.runs.identity import training_settings
+from swinvit.runs.provenance import Origin
 from swinvit.transfer.names import VTAB, VTAB_GROUPS, canonical
 from swinvit.transfer.spread import spread
 
@@ -31,14 +32,14 @@ class Run:
     name: str
     entries: list[Entry]
     step: int | None  # the table shows this one
-    origin: dict[str, Any]
+    origin: Origin
     settings: dict[str, Any] = field(default_factory=dict)
     expected: list[tuple[str, str]] = field(default_factory=list)  # (protocol, task) that were scheduled at `step`
     validation: list[tuple[int, float]] = field(default_factory=list)
 
     def at(self, line: Line) -> Entry | None:
         """The newest, where the same thing was scored twice."""
-        found = [entry for entry in self.entries if line_of(entry) == line and entry["origin"].get("step") == self.step]
+        found = [entry for entry in self.entries if line_of(entry) == line and entry["origin"].step == self.step]
         return max(found, key=lambda entry: entry["written"], default=None)
 
 
@@ -59,7 +60,7 @@ def _with_summaries(entries: list[Entry]) -> list[Entry]:
             }
             added.append(entry | real | spread(entry["seeds"], "real_top1", "real_n"))
         if entry["protocol"] == "vtab":
-            vtab.setdefault((entry["origin"]["checksum"], entry["setting"]), {})[canonical(entry["task"])] = entry
+            vtab.setdefault((entry["origin"].checksum, entry["setting"]), {})[canonical(entry["task"])] = entry
     for tasks in (tasks for tasks in vtab.values() if set(VTAB) <= tasks.keys()):
         for name, group in {
             "VTAB mean": VTAB,
@@ -81,10 +82,10 @@ def _scheduled(path: Path) -> list[Due]:
     ]
 
 
-def _column(name: str, entries: list[Entry], origins: list[dict[str, Any]]) -> Run:
+def _column(name: str, entries: list[Entry], origins: list[Origin]) -> Run:
     """It shows the last step that has results or should have, so that an older number never covers a failed job."""
-    origin = max([entry["origin"] for entry in entries] + origins, key=lambda origin: origin.get("step") or 0)
-    return Run(name, _with_summaries(entries), origin.get("step"), origin)
+    origin = max([entry["origin"] for entry in entries] + origins, key=lambda origin: origin.step or 0)
+    return Run(name, _with_summaries(entries), origin.step, origin)
 
 
 def _read_run(path: Path, name: str) -> list[Run]:
@@ -97,15 +98,13 @@ def _read_run(path: Path, name: str) -> list[Run]:
     columns = [_column(f"{name} ({label})", entries, []) for label, entries in by_weights.items() if label]
     if saved:
         scheduled, latest = _scheduled(path), checkpoints.read_manifest(saved[-1])
-        origins = [due.manifest["card"]["origin"] for due in scheduled]
-        own = _column(
-            name, by_weights.get("", []), origins if origins or "" in by_weights else [latest["card"]["origin"]]
-        )
+        origins = [due.manifest.origin for due in scheduled]
+        own = _column(name, by_weights.get("", []), origins if origins or "" in by_weights else [latest.origin])
         for due in scheduled:
             if due.step == own.step:
                 own.expected = [(protocol, task) for protocol in due.protocols for task in due.transfer.tasks]
         own.validation = [(r["step"], r["val_top1"]) for r in read_records(path / "metrics.jsonl") if "val_top1" in r]
-        own.settings = training_settings(latest["recipe"])
+        own.settings = training_settings(latest.recipe)
         return [own, *columns]
     return [_column(name, by_weights[""], []), *columns] if "" in by_weights else columns
 
@@ -201,7 +200,7 @@ def latex(runs: Sequence[Run]) -> str:
             "Pretraining compute",
             "FLOP",
             "",
-            *(f"{run.origin['flop']:.2e}" if run.origin.get("flop") else "unknown" for run in runs),
+            *(f"{run.origin.flop:.2e}" if run.origin.flop else "unknown" for run in runs),
         ]
     )
     head, *body, foot = (" & ".join(row) + r" \\" for row in rows)

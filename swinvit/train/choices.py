@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from swinvit.console import say
-from swinvit.train.ranks import Ranks
+from swinvit.parallel.ranks import Ranks
 
 
 @dataclass

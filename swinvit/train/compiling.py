@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from swinvit.errors import UserError
-from swinvit.models.layers import blocks_of
-from swinvit.recipe.schema import Recipe
+from swinvit.objectives.contract import Objective
+from swinvit.parallel.ranks import Ranks
 from swinvit.train.choices import Choices, first_fault
-from swinvit.train.objectives import Objective
-from swinvit.train.ranks import Ranks
 
 
 def _sample(x: Tensor) -> Tensor:
@@ -32,11 +30,11 @@ def _remedy(device: torch.device) -> str:
     return f"Compiling needs {compiler} and Python's headers on every node{missing}"
 
 
-def should_compile(objective: Objective, recipe: Recipe, ranks: Ranks, choices: Choices) -> bool:
-    wanted = recipe.train.compile
+def should_compile(objective: Objective, ranks: Ranks, choices: Choices) -> bool:
+    wanted = objective.recipe.train.compile
     if wanted is False or (wanted == "auto" and ranks.device.type != "cuda"):
         return False
-    if not blocks_of(objective):
+    if not objective.all_blocks():
         choices.note("Nothing is compiled: swinvit does not know this model's blocks.")
         return False
     fault = first_fault(lambda: _compile_sample(ranks.device), ranks)

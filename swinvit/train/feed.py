@@ -6,49 +6,57 @@ the next batch is taken from the workers, and its first micro-batch augmented, w
 
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from swinvit.console import warn
-from swinvit.data.batches import make_batch
-from swinvit.data.loader import Decoded
-from swinvit.data.order import split_evenly
+from swinvit.data.loading.batches import Batch, BatchMaker
+from swinvit.data.loading.loader import Decoded
+from swinvit.data.sampling.order import split_evenly
 from swinvit.errors import Outage
-from swinvit.train.layout import unit_of
-from swinvit.train.session import Session
-from swinvit.train.watchdog import COMPUTING, READING
-
-MicroBatch = tuple[tuple[Any, ...], bool]
+from swinvit.parallel.layout import unit_of
+from swinvit.runs.watchdog import COMPUTING, READING, STARTING
+from swinvit.train.run import Run
 
 
-def micro_batches(run: Session, decoded: Decoded, step: int) -> Iterator[MicroBatch]:
-    """The model's inputs, and whether they count: a rank that has run out of images repeats some, with no weight."""
-    unit = unit_of(run.recipe)
-    for positions in split_evenly(run.share, run.engine.layout.micro_steps, unit):
-        batch = make_batch(run.corpus, decoded, step, run.share, positions or run.share[:unit], run.apply_augmentation)
-        yield run.engine.objective.inputs(run.corpus, batch), bool(positions)
-
-
-def _then(first: list[MicroBatch], rest: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+def _then(first: list[Batch], rest: Iterator[Batch]) -> Iterator[Batch]:
     yield first.pop()  # out of the list, so that it is freed once it has been used
     yield from rest
 
 
 class Feed:
-    def __init__(self, run: Session, loader: Iterator[Decoded], steps: range) -> None:
-        self.run, self.loader, self.steps = run, loader, steps
+    def __init__(self, run: Run, loader: Iterator[Decoded], steps: range) -> None:
+        self.run = run
+        self.loader = loader
+        self.steps = steps
+        self.maker = BatchMaker(run.corpus, run.setup.apply_augmentation)
+        new_sizes = {steps.start, *(phase.steps.start for phase in run.corpus.timeline.phases())}
+        self.compiling_steps = new_sizes if run.engine.layout.compiled else set()
         self._read(steps.start)
 
+    def _beat(self, doing: str, step: int) -> None:
+        watchdog = self.run.place.watchdog
+        watchdog.step = step
+        watchdog.beat(STARTING if doing == COMPUTING and step in self.compiling_steps else doing)
+
+    def _micro_batches(self, decoded: Decoded, step: int) -> Iterator[Batch]:
+        """A rank that has run out of images repeats some, which do not count."""
+        share, unit = self.run.share, unit_of(self.run.corpus.recipe)
+        for positions in split_evenly(share, self.run.engine.layout.micro_steps, unit):
+            yield self.maker.make(decoded, step, share, positions or share[:unit], counts=bool(positions))
+
     def _read(self, step: int) -> None:
-        self.run.beat(READING, step)
+        self._beat(READING, step)
         began = time.perf_counter()
         decoded = next(self.loader)
-        self.run.meter.add_wait(time.perf_counter() - began)
-        batches = micro_batches(self.run, decoded, step)
-        self.step, self.bad, self.batches = step, decoded.bad, _then([next(batches)], batches)
+        self.run.monitor.meter.add_wait(time.perf_counter() - began)
+        batches = self._micro_batches(decoded, step)
+        self.step = step
+        self.bad = decoded.bad
+        self.batches = _then([next(batches)], batches)
 
-    def take(self) -> Iterator[MicroBatch]:
+    def take(self) -> Iterator[Batch]:
         """The micro-batches of the step that was read last."""
-        self.run.meter.add_bad(self.bad)
+        self._beat(COMPUTING, self.step)
+        self.run.monitor.note_bad(self.bad)
         return self.batches
 
     def read_ahead(self) -> None:
@@ -60,5 +68,5 @@ class Feed:
         except Outage as outage:
             warn(str(outage), every_rank=True)
             starved = True
-        self.run.beat(COMPUTING, current)
-        self.run.votes.cast(starved)
+        self._beat(COMPUTING, current)
+        self.run.stopping.vote(starved)

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from swinvit.data.augment import Apply, apply_plainly, draw_augmentation
+from swinvit.data.images.augment import Apply, apply_plainly, draw_augmentation
+from swinvit.models.attention import Attention
+from swinvit.models.cost import BlockShape
 from swinvit.models.encoder import Encoder
-from swinvit.models.layers import Block, Path, blocks_of
-from swinvit.models.swin import Swin
-from swinvit.models.vit import ViT
+from swinvit.models.layers import Block, DropPath, LayerNorm, LayerScale, Mlp
+from swinvit.models.swin import WindowAttention
+from swinvit.parallel.layout import Layout
+from swinvit.parallel.ranks import Ranks
 from swinvit.recipe.schema import Recipe
 from swinvit.train.choices import Choices, first_fault
-from swinvit.train.layout import Layout
-from swinvit.train.ranks import Ranks
 
 TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 5e-2}  # of a tensor's norm
 AUGMENT_TOLERANCE = 0.1  # of an image's norm; a warp that takes the nearest pixel may round a few the other way
@@ -25,6 +26,8 @@ AUGMENT_TOLERANCE = 0.1  # of an image's norm; a warp that takes the nearest pix
 HOPPER = 9
 MAX_VIT_TOKENS = 577
 MAX_VIT_HEAD_DIM = 64
+TRIAL_TOKENS = 197  # as many as a ViT has, which fills no tile exactly
+TRIAL_SIDE = 7
 Kernel = Callable[..., Any]
 
 
@@ -52,12 +55,13 @@ def disagreement(case: Case, kernel: Kernel, layout: Layout, device: torch.devic
     inputs, d_out = torch.randn(2, 2, *case.shape, generator=generator).to(device)
     inputs.requires_grad_()
     trial = copy.deepcopy(case.layer).eval()
+    trial.requires_grad_()
     for weight in trial.parameters():  # a new layer's attention is too even to show a mistake
         weight.data.copy_(torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5)
     trial.to(device)
 
     # A block is tried with drop-path, with factors that show if they go to the wrong image or branch.
-    paths = Path(d_out.new_tensor([0.5, 1.5])), Path(d_out.new_tensor([1.25, 0.75]))
+    paths = DropPath(d_out.new_tensor([0.5, 1.5])), DropPath(d_out.new_tensor([1.25, 0.75]))
     arguments = [inputs, paths] if isinstance(trial, Block) else [inputs]
 
     def with_gradients(out: Tensor) -> list[Tensor]:
@@ -107,68 +111,82 @@ def _image_sizes(recipe: Recipe) -> list[int]:
     return sorted({recipe.data.image_size, *recipe.stage_sizes})
 
 
-def _window_attention(model: Swin, recipe: Recipe) -> Candidate:
-    cases = []
-    for size in _image_sizes(recipe):
-        for number, stage in enumerate(model.layers):
-            side = model.config.side(number, size)
-            shape = (side, side, model.config.dim << number)
-            cases += [Case(block.attn, shape) for block in blocks_of(stage)[:2]]  # one plain and one shifted
-    obstacle = "the kernel has no attention dropout" if model.config.attention_dropout else None
-    layers = [block.attn for block in blocks_of(model)]
-    return Candidate("Window attention", "swinvit.kernels.fused_windows:window_attention", layers, cases, obstacle)
+def _inputs_of_blocks(model: Encoder, recipe: Recipe) -> list[tuple[Block, BlockShape]]:
+    """Each of swinvit's own blocks, with each shape of its input in the run. A subclass may compute anything."""
+    stages = [(size, stage.patch_drop) for size, stage in zip(recipe.stage_sizes, recipe.ramp.stages)]
+    found = []
+    for size, patch_drop in sorted({(recipe.data.image_size, 0.0), *stages}):
+        pairs = zip(model.all_blocks(), model.block_shapes(size, patch_drop))
+        found += [(block, shape) for block, shape in pairs if type(block) is Block]
+    return found
 
 
-def _vit_attention(model: ViT, recipe: Recipe) -> Candidate:
-    config, layers = model.config, [block.attn for block in blocks_of(model)]
-    patches = {
-        config.kept_patches(size, stage.patch_drop) for size, stage in zip(recipe.stage_sizes, recipe.ramp.stages)
-    }
-    lengths = [model.prefix + count for count in sorted({config.grid**2, *patches})]
+def _of_kind(inputs: list[tuple[Block, BlockShape]], part: str, kind: type) -> list[tuple[Any, BlockShape]]:
+    layers = [(block.get_submodule(part), shape) for block, shape in inputs]
+    return [(layer, shape) for layer, shape in layers if type(layer) is kind]
+
+
+def _candidate(title: str, kernel: str, cases: list[Case], obstacle: str | None) -> Candidate:
+    """Layers that are alike in their shapes and their shift are tried once."""
+    distinct = {(case.shape, getattr(case.layer, "shifted", False)): case for case in reversed(cases)}
+    layers = list(dict.fromkeys(case.layer for case in cases))
+    return Candidate(title, kernel, layers, list(reversed(distinct.values())), obstacle)
+
+
+def _window_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
+    cases = [Case(layer, (*shape.grid, shape.dim)) for layer, shape in _of_kind(inputs, "attn", WindowAttention)]
+    obstacle = "the kernel has no attention dropout" if any(case.layer.attention_dropout for case in cases) else None
+    return _candidate("Window attention", "swinvit.kernels.fused_windows:window_attention", cases, obstacle)
+
+
+def _global_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
+    layers = _of_kind(inputs, "attn", Attention)
     obstacle = None
-    if config.attention_dropout:
+    if any(layer.attention_dropout for layer, _ in layers):
         obstacle = "the kernel has no attention dropout"
-    elif max(lengths) > MAX_VIT_TOKENS or config.dim // config.heads > MAX_VIT_HEAD_DIM:
+    elif any(shape.tokens > MAX_VIT_TOKENS or layer.head_dim > MAX_VIT_HEAD_DIM for layer, shape in layers):
         obstacle = f"the kernel is for up to {MAX_VIT_TOKENS} tokens and heads up to {MAX_VIT_HEAD_DIM} wide"
-    cases = [Case(layers[0], (length, config.dim)) for length in lengths]
-    return Candidate("Attention", "swinvit.kernels.fused_windows:window_attention", layers, cases, obstacle)
+    cases = [Case(layer, (shape.tokens, shape.dim)) for layer, shape in layers]
+    return _candidate("Attention", "swinvit.kernels.fused_windows:window_attention", cases, obstacle)
 
 
-def _mlp(model: Encoder, recipe: Recipe) -> Candidate:
-    layers = [block.mlp for block in blocks_of(model)]
-    by_width = {layer.fc1.in_features: layer for layer in layers}
+def _mlp(inputs: list[tuple[Block, BlockShape]], recipe: Recipe) -> Candidate:
+    cases = [Case(layer, (TRIAL_TOKENS, shape.dim)) for layer, shape in _of_kind(inputs, "mlp", Mlp)]
     obstacle = None
-    if model.config.dropout:
+    if any(case.layer.drop.p for case in cases):
         obstacle = "the kernel has no dropout"
     elif recipe.parallel.activation_checkpointing == "selective":
         obstacle = "selective checkpointing keeps the product that the kernel never stores"
-    elif any(layer.fc1.in_features % 8 or layer.fc1.out_features % 8 for layer in layers):
+    elif any(case.layer.fc1.in_features % 8 or case.layer.fc1.out_features % 8 for case in cases):
         obstacle = "the kernel needs widths that are multiples of 8"
-    cases = [Case(layer, (197, width)) for width, layer in by_width.items()]
-    return Candidate("The MLP", "swinvit.kernels.fused_mlp:mlp", layers, cases, obstacle)
+    return _candidate("The MLP", "swinvit.kernels.fused_mlp:mlp", cases, obstacle)
 
 
-def _norms(model: ViT | Swin, recipe: Recipe) -> Candidate:
-    blocks = blocks_of(model)
+def _is_plain(block: Block) -> bool:
+    kinds = [type(part) for part in (block.norm1, block.attn, block.norm2, block.mlp)]
+    return kinds in ([LayerNorm, Attention, LayerNorm, Mlp], [LayerNorm, WindowAttention, LayerNorm, Mlp])
+
+
+def _norms(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
+    cases = []
+    for block, shape in inputs:
+        if _is_plain(block):
+            grid = (TRIAL_SIDE, TRIAL_SIDE) if shape.has_windows else (TRIAL_SIDE**2,)
+            cases.append(Case(block, (*grid, shape.dim)))
     obstacle = None
-    if model.config.dropout or getattr(model.config, "layer_scale", None):
+    if any(case.layer.mlp.drop.p or isinstance(case.layer.ls1, LayerScale) for case in cases):
         obstacle = "the kernel has no dropout and no LayerScale"
-    by_width = {block.mlp.fc1.in_features: block for block in blocks}
-    tokens = (7, 7) if isinstance(model, Swin) else (49,)
-    cases = [Case(block, (*tokens, width)) for width, block in by_width.items()]
-    return Candidate("Layer norm", "swinvit.kernels.fused_norm:block", blocks, cases, obstacle)
+    return _candidate("Layer norm", "swinvit.kernels.fused_norm:block", cases, obstacle)
 
 
 def candidates(model: Encoder, recipe: Recipe, layout: Layout, is_hopper: bool) -> list[Candidate]:
     """Whole blocks come first, so that their reference has no kernel inside it yet."""
-    found = []
-    if is_hopper and layout.precision != "fp32" and isinstance(model, ViT | Swin):
-        found += [_norms(model, recipe), _mlp(model, recipe)]
-        if isinstance(model, ViT):
-            found.append(_vit_attention(model, recipe))
-    if isinstance(model, Swin) and recipe.train.fused_windows:
-        found.append(_window_attention(model, recipe))
-    return found
+    inputs, found = _inputs_of_blocks(model, recipe), []
+    if is_hopper and layout.precision != "fp32":
+        found += [_norms(inputs), _mlp(inputs, recipe), _global_attention(inputs)]
+    if recipe.train.fused_windows:
+        found.append(_window_attention(inputs))
+    return [candidate for candidate in found if candidate.layers]
 
 
 def fuse(candidate: Candidate, layout: Layout, ranks: Ranks, choices: Choices) -> None:
@@ -199,5 +217,5 @@ def choose_augmentation(recipe: Recipe, ranks: Ranks, choices: Choices) -> Apply
     def error_of(apply: Apply) -> float:
         return max(augment_disagreement(apply, recipe, size, ranks.device) for size in _image_sizes(recipe))
 
-    name = "swinvit.data.fused_augment:apply_fused"
+    name = "swinvit.data.images.fused_augment:apply_fused"
     return _checked("Augmentation", name, error_of, AUGMENT_TOLERANCE, ranks, choices) or apply_plainly

@@ -5,57 +5,69 @@ from contextlib import closing
 import torch
 
 from swinvit.console import Progress, warn
-from swinvit.data.loader import load_steps
+from swinvit.data.loading.loader import load_steps
 from swinvit.data.randomness import key
+from swinvit.optim.schedule import learning_rate
+from swinvit.parallel.inference import OutageOnAllRanks
+from swinvit.parallel.stopping import OUTAGE
 from swinvit.train.feed import Feed
-from swinvit.train.inference import OutageOnAllRanks
+from swinvit.train.run import Run
 from swinvit.train.running_out import StepOutOfMemory
-from swinvit.train.session import Session
-from swinvit.train.votes import OUTAGE
 
 
-def _after_step(run: Session, done: int, stop: str | None, save: bool) -> str | None:
-    """Validates, inspects and saves where that is due. Returns why to stop, if at all."""
-    settings, schedule = run.recipe.run, run.corpus.schedule
-    last = done == schedule.total
-    if last or schedule.is_multiple(done, settings.val_every):
+def _take_step(run: Run, feed: Feed, step: int) -> None:
+    recipe, timeline, ranks = run.corpus.recipe, run.corpus.timeline, run.place.ranks
+    run.checkpointer.raise_if_failed()
+    run.profiler.before_step(step)
+    if recipe.model.dropout or recipe.model.attention_dropout or not run.engine.prepared.is_built_in:
+        torch.manual_seed(key(recipe.train.seed, f"dropout on rank {ranks.rank}", step))
+    lr = learning_rate(timeline, step)
+    try:
+        result = run.engine.update(feed.take(), lr, meanwhile=feed.read_ahead)
+    except torch.OutOfMemoryError as error:
+        raise StepOutOfMemory from error
+    run.engine.objective.after_step(step, ranks)
+
+    done = step + 1
+    run.stopping.wait()
+    if done == timeline.total or done % recipe.run.log_every == 0:
+        run.monitor.log_step(done, lr, result)
+
+
+def _after_step(run: Run, done: int) -> str | None:
+    """Validates, inspects and saves where that is due. Returns why to stop early, if at all."""
+    settings, timeline = run.corpus.recipe.run, run.corpus.timeline
+    is_last = done == timeline.total
+    decision = run.stopping.decide()
+    stop = "run.stop_at" if done == settings.stop_at else decision.stop
+    if is_last or timeline.is_multiple(done, settings.val_every):
         try:
-            run.assess(done)
+            run.validator.validate(done)
         except OutageOnAllRanks as outage:
-            if last:
+            if is_last:
                 raise  # saving now would make the run complete without its final validation
             warn(f"{outage} Step {done} has no validation.")
             stop = OUTAGE
-    if schedule.is_multiple(done, settings.inspect_every) and stop != OUTAGE:
-        run.inspect(done)
-    if last or stop or save or run.checkpoint_is_due(done):
-        run.save(done)
-    return None if last else stop
+    if timeline.is_multiple(done, settings.inspect_every) and stop != OUTAGE:
+        run.validator.inspect(done)
+    if is_last or stop or decision.save or run.checkpointer.is_due(done):
+        run.place.watchdog.beat("saving")
+        run.monitor.flush()
+        run.checkpointer.save(done, run.monitor.check_health())
+        run.stopping.note_save()
+    return None if is_last else stop
 
 
-def train(run: Session) -> str | None:
+def train(run: Run) -> str | None:
     """Returns why it stopped early, if it did."""
-    recipe, schedule = run.recipe, run.corpus.schedule
-    steps = range(run.start, min(schedule.total, recipe.run.stop_at or schedule.total))
-    loader = load_steps(run.corpus, run.share, steps, run.workers, run.ranks.device)
-    with closing(loader), Progress("Training", schedule.total, run.start) as progress:
+    total = run.corpus.timeline.total
+    steps = range(run.first_step, min(total, run.corpus.recipe.run.stop_at or total))
+    loader = load_steps(run.corpus, run.share, steps, run.workers, run.place.ranks.device)
+    with closing(loader), Progress("Training", total, run.first_step) as progress:
         feed = Feed(run, loader, steps)
         for step in steps:
-            run.begin_step(step)
-            if recipe.model.dropout or recipe.model.attention_dropout:
-                torch.manual_seed(key(recipe.train.seed, f"dropout on rank {run.ranks.rank}", step))
-            try:
-                loss, grad_norm = run.engine.update(feed.take(), schedule.lr(step), meanwhile=feed.read_ahead)
-            except torch.OutOfMemoryError as error:
-                raise StepOutOfMemory from error
-
-            done = step + 1
-            stop, save = run.votes.count()
-            if done == recipe.run.stop_at:
-                stop = "run.stop_at"
-            if done == schedule.total or done % recipe.run.log_every == 0:
-                run.log_training(done, loss, grad_norm)
-            stop = _after_step(run, done, stop, save)
+            _take_step(run, feed, step)
+            stop = _after_step(run, step + 1)
             progress.advance(quiet=True)
             if stop:
                 return stop

@@ -1,67 +1,52 @@
 """Estimates of what a rank holds on its device."""
 
-from typing import NamedTuple
+import math
 
-from torch import nn
-
-from swinvit.models.cost import activation_bytes
-from swinvit.recipe.schema import Recipe
-from swinvit.train.layout import bucket_elements
-from swinvit.train.objectives import Objective
-from swinvit.train.optimizer import parameter_groups, state_kinds
+from swinvit.models.cost import Storage
+from swinvit.objectives.contract import Objective
+from swinvit.optim.groups import MUON, Group, parameter_groups
+from swinvit.parallel.backend import FP32_BYTES, ModelSize
+from swinvit.parallel.choosing import backend_for
+from swinvit.parallel.layout import Layout
 
 HEADROOM = 0.08  # of a GPU's memory, for fragmentation and NCCL
+STEPS_READ_AHEAD = 2
 
 
-class StateBytes(NamedTuple):
-    parameters: int
-    gradients: int
-    optimizer: int
+def groups_of(objective: Objective) -> list[Group]:
+    return parameter_groups(objective, objective.all_blocks(), objective.model.depths(), objective.recipe.optim)
 
 
-def optimizer_elements(model: nn.Module, recipe: Recipe) -> int:
-    groups = parameter_groups(model, recipe.optim)
-    return sum(len(state_kinds(g["rule"], recipe.train.ema > 0)) * w.numel() for g in groups for w in g["params"])
-
-
-def muon_elements(model: nn.Module, recipe: Recipe) -> int:
-    groups = [group for group in parameter_groups(model, recipe.optim) if group["rule"] == "muon"]
-    return sum(weight.numel() for group in groups for weight in group["params"])
-
-
-def state_bytes(model: nn.Module, recipe: Recipe, zero: int, world: int, offload: bool = False) -> StateBytes:
-    """On each rank's device, at the point of a step where it holds the most gradients."""
-    whole, moments = 4 * sum(weight.numel() for weight in model.parameters()), 4 * optimizer_elements(model, recipe)
-    if zero == 0:
-        return StateBytes(whole, whole, moments)
-    part, bucket = 0 if offload else whole // world, 4 * bucket_elements(whole // 4)
-    optimizer = 0 if offload else moments // world
-    if zero == 3:
-        return StateBytes(part, part + bucket, optimizer)
-    # These stages keep a master copy of their partition, even of fp32 weights.
-    return StateBytes(whole, whole if zero == 1 else part + bucket, optimizer + part)
-
-
-def read_ahead_bytes(recipe: Recipe, micro: int, share: int) -> int:
-    """The next step's first micro-batch in fp32, and the rank's share of the next two steps in uint8."""
-    return 3 * recipe.data.image_size**2 * (4 * micro + 2 * share)
-
-
-def peak_bytes(
-    objective: Objective, recipe: Recipe, zero: int, world: int, checkpointing: int | str, micro: int
-) -> int:
-    train, weights = recipe.train, sum(weight.numel() for weight in objective.parameters())
-    precision = "bf16" if train.precision == "auto" else train.precision
-    half = precision != "fp32"
-    each = activation_bytes(
-        objective.model.config,
-        recipe.data.image_size,
-        half,
-        checkpointing,
-        fused_windows=train.fused_kernels and train.fused_windows,
-        half_residual=train.has_bf16_residual(precision),
+def size_of(objective: Objective) -> ModelSize:
+    groups, has_ema = groups_of(objective), objective.recipe.train.ema > 0
+    return ModelSize(
+        trained=sum(group.elements for group in groups),
+        frozen=sum(weight.numel() for weight in objective.parameters() if not weight.requires_grad),
+        optimizer_state=sum(group.elements * len(group.state_kinds(has_ema)) for group in groups),
+        muon=sum(group.elements for group in groups if group.rule == MUON),
     )
-    # The backward pass keeps the weights that the forward pass used: a half-precision copy, or what ZeRO-3 gathered.
-    used = 2 * weights if half else 4 * weights * (zero == 3)
-    state = sum(state_bytes(objective, recipe, zero, world, recipe.parallel.offload))
-    return state + used + micro * each + read_ahead_bytes(recipe, micro, train.batch_size // world)
+
+
+class MemoryEstimate:
+    def __init__(self, objective: Objective, layout: Layout, world: int, checkpointing: int | str) -> None:
+        recipe, backend = objective.recipe, backend_for(layout)
+        storage = Storage(
+            half=layout.precision != "fp32",
+            checkpointing=checkpointing,
+            fused_windows=recipe.train.fused_kernels and recipe.train.fused_windows,
+            half_residual=recipe.train.has_bf16_residual(layout.precision),
+        )
+        self.size = size_of(objective)
+        self.state = backend.state_bytes(self.size, world).total
+        self.kept_weights = backend.kept_weight_bytes(self.size)
+        self.each_sample = objective.activation_bytes(recipe.data.image_size, storage)
+        self.pixels = sum(3 * size**2 for size in objective.needs(recipe).view_sizes(recipe.data.image_size))
+        self.share = math.ceil(recipe.train.batch_size / world)
+
+    def read_ahead(self, micro_batch_size: int) -> int:
+        """The next step's first micro-batch in fp32, and the rank's share of the next steps in uint8."""
+        return self.pixels * (FP32_BYTES * micro_batch_size + STEPS_READ_AHEAD * self.share)
+
+    def peak(self, micro_batch_size: int) -> int:
+        activations = micro_batch_size * self.each_sample
+        return self.state + self.kept_weights + activations + self.read_ahead(micro_batch_size)

@@ -9,17 +9,20 @@ import psutil
 import torch
 from torch import Tensor
 
+from swinvit.data.loading.batches import largest_batch
 from swinvit.errors import UserError
-from swinvit.recipe.loading import with_settings
-from swinvit.recipe.schema import Recipe
+from swinvit.objectives.contract import Objective
+from swinvit.parallel.choosing import backend_for
+from swinvit.parallel.graphs import with_micro_batch
+from swinvit.parallel.layout import Layout, shares, unit_of
+from swinvit.parallel.ranks import Ranks
 from swinvit.train.choices import Choices
-from swinvit.train.graphs import with_micro_batch
-from swinvit.train.layout import Layout, shares, unit_of
-from swinvit.train.memory import HEADROOM, muon_elements, peak_bytes, read_ahead_bytes, state_bytes
+from swinvit.train.engine import summed_loss
+from swinvit.train.memory import HEADROOM, MemoryEstimate
 from swinvit.train.preparing import Prepared
-from swinvit.train.ranks import Ranks
 
 BACK_OFF = 0.8  # each size that is tried must be compiled, so the next one is at most this share of it
+HOST_SHARE = 0.5  # of a machine's memory, that CPU ranks plan to use
 MUON_WORKSPACE = 8  # bytes an element, for about two copies of its matrices
 
 
@@ -44,68 +47,64 @@ def gpu_bytes(device: torch.device) -> int | None:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
-def ballast_bytes(prepared: Prepared, recipe: Recipe, layout: Layout, world: int, count: int) -> int:
+def ballast_bytes(objective: Objective, estimate: MemoryEstimate, layout: Layout, world: int, count: int) -> int:
     """What a real step holds beyond a trial, which has the whole weights and keeps no gradient."""
-    objective, share = prepared.objective, len(shares(recipe, world)[0])
-    state = sum(state_bytes(objective, recipe, layout.zero, world, layout.offload))
     weights = sum(weight.nbytes for weight in objective.parameters())
-    muon = MUON_WORKSPACE * muon_elements(objective, recipe) // (world if layout.zero else 1)
-    return max(0, state - weights) + muon + read_ahead_bytes(recipe, count, share)
+    muon = MUON_WORKSPACE * estimate.size.muon
+    if backend_for(layout).is_sharded:
+        muon //= world
+    return max(0, estimate.state - weights) + muon + estimate.read_ahead(count)
 
 
 def _drop_gradient(weight: Tensor) -> None:
     weight.grad = None
 
 
-def _run_pass(prepared: Prepared, recipe: Recipe, count: int, graphed: bool, device: torch.device, held: int) -> None:
-    objective = prepared.objective
+def _run_pass(prepared: Prepared, count: int, graphed: bool, device: torch.device, held: int) -> None:
+    objective, recipe = prepared.objective, prepared.objective.recipe
     with ExitStack() as hooks:
         for weight in objective.parameters():
-            hooks.callback(weight.register_post_accumulate_grad_hook(_drop_gradient).remove)
+            if weight.requires_grad:
+                hooks.callback(weight.register_post_accumulate_grad_hook(_drop_gradient).remove)
         ballast = torch.empty(held, dtype=torch.uint8, device=device)
-        inputs = objective.largest_inputs(count, recipe.data.image_size, device)
-        with prepared.one_pass(inputs, graphed):
-            loss = objective(*inputs)
+        batch = largest_batch(objective.needs(recipe), count, recipe.data.image_size, device)
+        with prepared.one_pass(batch, graphed):
+            loss = summed_loss(objective(batch), batch)
         loss.backward()
         del ballast
 
 
-def _fits(prepared: Prepared, recipe: Recipe, layout: Layout, ranks: Ranks, count: int, headroom: int) -> bool:
-    """Whether the step's own forward and backward pass succeed on this rank, with room for all else that it holds."""
-    graphed = with_micro_batch(layout, recipe, ranks.world, count).graphed
-    held = ballast_bytes(prepared, recipe, layout, ranks.world, count) + headroom
+def _fits(prepared: Prepared, layout: Layout, ranks: Ranks, count: int, held: int) -> bool:
+    """Whether the step's own forward and backward pass succeed on this rank, beside `held` bytes of other things."""
+    graphed = with_micro_batch(layout, prepared.objective.recipe, ranks.world, count, prepared.is_built_in).graphed
+    buffers = {buffer: buffer.clone() for buffer in prepared.objective.buffers()}
     try:
-        _run_pass(prepared, recipe, count, graphed, ranks.device, held)
+        _run_pass(prepared, count, graphed, ranks.device, held)
         fits = True
     except torch.OutOfMemoryError:
         fits = False
+    for buffer, before in buffers.items():
+        buffer.copy_(before)  # a trial leaves no trace
     prepared.forget_graphs()
     gc.collect()
     torch.cuda.empty_cache()
     return fits
 
 
-def _estimate(prepared: Prepared, recipe: Recipe, layout: Layout, ranks: Ranks, room: float) -> int:
-    as_run = with_settings(recipe, {"train.precision": layout.precision})
-    checkpointing = recipe.parallel.activation_checkpointing
-
-    def fits(count: int) -> bool:
-        return peak_bytes(prepared.objective, as_run, layout.zero, ranks.world, checkpointing, count) <= room
-
-    own = largest_that_fits(len(shares(recipe, ranks.world)[0]), unit_of(recipe), fits)
-    return min(ranks.gather(own))
-
-
 def choose_micro_batch(
-    prepared: Prepared, recipe: Recipe, layout: Layout, ranks: Ranks, too_large: int | None, choices: Choices
+    prepared: Prepared, layout: Layout, ranks: Ranks, too_large: int | None, choices: Choices
 ) -> int:
+    objective, recipe = prepared.objective, prepared.objective.recipe
     share, unit = len(shares(recipe, ranks.world)[0]), unit_of(recipe)
     if recipe.train.micro_batch_size != "auto":
         return min(share, recipe.train.micro_batch_size)
 
     memory = gpu_bytes(ranks.device)
-    room = psutil.virtual_memory().total / 2 / ranks.sharing_cores if memory is None else memory * (1 - HEADROOM)
-    size = _estimate(prepared, recipe, layout, ranks, room)
+    room = (
+        psutil.virtual_memory().total * HOST_SHARE / ranks.sharing_cores if memory is None else memory * (1 - HEADROOM)
+    )
+    estimate = MemoryEstimate(prepared.blank, layout, ranks.world, recipe.parallel.activation_checkpointing)
+    size = min(ranks.gather(largest_that_fits(share, unit, lambda count: estimate.peak(count) <= room)))
     reason = "that is a rank's whole share" if size == share else "by the estimate, the next size up would not fit"
     if too_large is not None and size > BACK_OFF * too_large:
         size = _smaller_than(too_large, share, unit)
@@ -115,7 +114,11 @@ def choose_micro_batch(
             choices.note(f"Micro-batches have {size} images: {reason}.")
         return size
 
-    while not all(ranks.gather(_fits(prepared, recipe, layout, ranks, size, int(HEADROOM * memory)))):
+    def fits_on_all_ranks(count: int) -> bool:
+        held = ballast_bytes(objective, estimate, layout, ranks.world, count) + int(HEADROOM * memory)
+        return all(ranks.gather(_fits(prepared, layout, ranks, count, held)))
+
+    while not fits_on_all_ranks(size):
         reason = f"a trial with {size} ran out of memory"
         size = _smaller_than(size, share, unit)
     choices.note(f"Micro-batches have {size} images: a pass with that many fits on every rank, and {reason}.")

@@ -2,46 +2,56 @@
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import nn
 
-from swinvit.recipe.schema import Recipe
+from swinvit.data.loading.batches import Batch
+from swinvit.objectives.contract import Objective
+from swinvit.parallel.blocks import checkpoint_blocks, compile_blocks, wrap_forward
+from swinvit.parallel.choosing import backend_for
+from swinvit.parallel.graphs import Graphs
+from swinvit.parallel.layout import Layout
+from swinvit.parallel.ranks import Ranks
 from swinvit.train.choices import Choices
 from swinvit.train.fusing import fuse_layers
-from swinvit.train.graphs import Graphs
-from swinvit.train.layout import Layout
-from swinvit.train.objectives import Objective
-from swinvit.train.ranks import Ranks
-from swinvit.train.regions import checkpoint_blocks, compile_blocks
+from swinvit.user_code import is_user_code
+
+
+def _without_values(objective: Objective) -> Objective:
+    blanks = {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in objective.parameters()}
+    return copy.deepcopy(objective, blanks)
 
 
 class Prepared:
-    """It knows no back end and sends nothing, so a rank can try a pass on its own."""
+    """It sends nothing to other devices, so a rank can try a pass on its own."""
 
-    def __init__(
-        self, objective: Objective, recipe: Recipe, layout: Layout, ranks: Ranks, choices: Choices | None = None
-    ) -> None:
+    def __init__(self, objective: Objective, layout: Layout, ranks: Ranks, choices: Choices | None = None) -> None:
+        recipe, model = objective.recipe, objective.model
         self.objective = objective.to(ranks.device).train()
-        without_values = {id(weight): nn.Parameter(weight.to("meta")) for weight in objective.parameters()}
-        self.blank = copy.deepcopy(objective, without_values)  # still plain, for validation to fill in
+        self.blank = _without_values(objective)  # still plain, for validation to fill in
+        self.is_built_in = model.architecture.is_built_in and not is_user_code(recipe.train.objective)
 
-        fuse_layers(objective.model, recipe, layout, ranks, choices or Choices())
+        fuse_layers(model, recipe, layout, ranks, choices or Choices())
         if recipe.train.has_bf16_residual(layout.precision):
-            objective.model.residual_dtype = torch.bfloat16
-        checkpoint_blocks(objective, recipe.parallel.activation_checkpointing)
+            model.residual_dtype = torch.bfloat16
+        checkpoint_blocks(objective.all_blocks(), recipe.parallel.activation_checkpointing)
         if layout.compiled:
-            compile_blocks(objective, embedding=layout.zero < 3)  # stage 3 has hooks inside it
-        self.graphs = Graphs(objective.model) if layout.on_gpu and layout.compiled else None
-        objective.forward = layout.autocast()(objective.forward)  # type: ignore[method-assign]
+            has_hooks_inside = backend_for(layout).moves_weights
+            compile_blocks(objective, embedding=not has_hooks_inside, whole=self.is_built_in)
+        self.graphs = Graphs(model) if layout.on_gpu and layout.compiled else None
+        wrap_forward(objective, layout.autocast())
 
-    def one_pass(self, inputs: tuple[Any, ...], graphed: bool) -> AbstractContextManager[None]:
-        """Around a forward pass on these inputs."""
+    def one_pass(self, batch: Batch, graphed: bool) -> AbstractContextManager[None]:
+        """Around a forward pass on this batch."""
         if not (graphed and self.graphs):
             return nullcontext()
-        images, _, patches, *_ = inputs
-        return self.graphs.one_pass((images.shape, None if patches is None else patches.shape))
+        return self.graphs.one_pass((*(view.shape for view in batch.views), batch.patch_drop))
+
+    def make_room(self) -> None:
+        """For other work on the device."""
+        if self.graphs:
+            self.graphs.make_room()
 
     def forget_graphs(self) -> None:
         if self.graphs:

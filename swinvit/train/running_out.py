@@ -7,12 +7,12 @@ import torch.distributed as dist
 
 from swinvit.errors import RunFailure, UserError
 from swinvit.files import digest
+from swinvit.parallel.hardware import device_name
+from swinvit.parallel.layout import Layout
+from swinvit.parallel.ranks import Ranks
 from swinvit.recipe.schema import Recipe
-from swinvit.train.hardware import device_name
-from swinvit.train.layout import Layout
-from swinvit.train.ranks import Ranks
-from swinvit.train.run_folder import OUT_OF_MEMORY, RunFolder
-from swinvit.train.session import Session
+from swinvit.runs.folder import OUT_OF_MEMORY, RunFolder
+from swinvit.train.run import Run
 
 PATIENCE = timedelta(minutes=2)  # for the other ranks, some of which may still be compiling
 
@@ -34,35 +34,37 @@ def known_too_large(folder: RunFolder, recipe: Recipe, layout: Layout, ranks: Ra
     return min(sizes, default=None)
 
 
-def _all_ran_out(run: Session) -> bool:
+def _all_ran_out(run: Run) -> bool:
     """Whether every rank gets here with none of its messages left unanswered, so that the job can go on.
 
     A rank whose device waits for an answer blocks here, until its watchdog sees another rank's report.
     """
-    if run.ranks.world == 1:
+    ranks = run.place.ranks
+    if ranks.world == 1:
         return True
-    if run.ranks.device.type == "cuda":
+    if ranks.device.type == "cuda":
         torch.cuda.synchronize()
     try:
-        run.saver.wait()
-        run.votes.wait(PATIENCE)
-        dist.barrier(run.ranks.saving_group, async_op=True).wait(PATIENCE)
+        run.checkpointer.wait()
+        run.stopping.wait(PATIENCE)
+        dist.barrier(ranks.saving_group, async_op=True).wait(PATIENCE)
     except RuntimeError:  # the wait has timed out
         return False
     return True
 
 
-def prepare_to_go_smaller(run: Session) -> None:
+def prepare_to_go_smaller(run: Run) -> None:
     """Returns if all ranks can start again in this process. Otherwise the next start goes smaller."""
-    size, step = run.micro_batch_size, run.place.watchdog.step
-    if run.recipe.train.micro_batch_size != "auto":
+    recipe, ranks = run.corpus.recipe, run.place.ranks
+    size, step = run.setup.micro_batch_size, run.place.watchdog.step
+    if recipe.train.micro_batch_size != "auto":
         raise UserError(
             f"A step ran out of memory with {size} images. Lower train.micro_batch_size, or set it to auto."
         )
     together = _all_ran_out(run)
-    if run.ranks.leads or not together:
-        conditions = _conditions(run.recipe, run.engine.layout, run.ranks)
-        run.folder.record(OUT_OF_MEMORY, step=step, micro_batch_size=size, conditions=conditions)
+    if ranks.leads or not together:
+        conditions = _conditions(recipe, run.engine.layout, ranks)
+        run.place.folder.record(OUT_OF_MEMORY, step=step, micro_batch_size=size, conditions=conditions)
     if not together:
         raise RunFailure(f"A step ran out of memory with {size} images. The same command now continues with fewer.")
     run.close()

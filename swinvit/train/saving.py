@@ -4,121 +4,109 @@ Training stops only while each rank copies its own fragments to host memory. A t
 joins them into whole tensors, one kind of state at a time.
 """
 
-import json
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-import xxhash
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from swinvit import checkpoints
 from swinvit.console import warn
 from swinvit.errors import UserError
-from swinvit.files import digest, flush_to_disk, write_json
+from swinvit.files import flush_to_disk
+from swinvit.objectives.contract import Objective
+from swinvit.optim.groups import EMA, MODEL
+from swinvit.parallel.fragments import Piece
 from swinvit.partials import atomic
+from swinvit.runs import checkpoints
+from swinvit.runs.checkpoints import Manifest
+from swinvit.runs.tensor_files import write_safetensors
 from swinvit.train.engine import Engine
-from swinvit.train.objectives import Objective
-
-_DTYPES = {torch.float32: "F32", torch.int64: "I64"}
 
 
-def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> str:
-    """Returns the file's checksum. Unlike `save_file`, this copies nothing and leaves the GIL to the training loop."""
-    names, header, offset = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name)), {}, 0
-    for name in names:
-        tensor = tensors[name]
-        header[name] = {
-            "dtype": _DTYPES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [offset, offset + tensor.nbytes],
-        }
-        offset += tensor.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    state = xxhash.xxh3_64()
-    with path.open("wb") as file:
-        contents = (tensors[name].reshape(-1).numpy().data for name in names)
-        for data in (memoryview(len(text).to_bytes(8, "little") + text), *contents):
-            state.update(data)
-            file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    return state.hexdigest()
+def _lengths(pieces: list[Piece]) -> list[int]:
+    return [piece.length for piece in pieces]
 
 
 class Saver:
     def __init__(self, engine: Engine, before_commit: Callable[[], None] = lambda: None) -> None:
-        self.engine, self.ranks, self.before_commit = engine, engine.ranks, before_commit
-        self.sharded = engine.layout.zero > 0 and self.ranks.world > 1
-        takes_part = self.sharded or self.ranks.leads
-        self.held = {kind: engine.held(kind) if takes_part else [] for kind in engine.optimizer.slots}
-        self.pieces = self.ranks.gather({kind: [piece for piece, _ in held] for kind, held in self.held.items()})
+        self.engine = engine
+        self.ranks = engine.ranks
+        self.before_commit = before_commit
+        self.takes_part = engine.backend.is_sharded or self.ranks.leads
+        own = {kind: [piece for piece, _ in self._held(kind)] for kind in engine.kinds}
+        self.pieces_by_rank = self.ranks.gather(own)
         # Zeros, so that the memory is really there now and the first save does not wait for it.
-        self.snapshots = {
-            kind: torch.zeros(sum(piece.length for piece, _ in held), pin_memory=engine.layout.on_gpu)
-            for kind, held in self.held.items()
-        }
-        self.thread, self.writing = ThreadPoolExecutor(1), Future[None]()
-        self.writing.set_result(None)
+        self.snapshots = {kind: torch.zeros(sum(_lengths(own[kind])), pin_memory=engine.layout.on_gpu) for kind in own}
+        self.buffers: dict[str, Tensor] = {}
+        self.thread = ThreadPoolExecutor(1)
+        self.writing: Future[None] | None = None
+
+    def _held(self, kind: str) -> list[tuple[Piece, Tensor]]:
+        return self.engine.held(kind) if self.takes_part else []
 
     def wait(self) -> None:
-        self.writing.result()
+        if self.writing:
+            self.writing.result()
 
     def raise_if_failed(self) -> None:
-        if self.writing.done():
+        if self.writing and self.writing.done():
             self.wait()
 
-    def save(self, folder: Path, manifest: dict[str, Any], then: Callable[[], None] = lambda: None) -> None:
+    def _take_snapshot(self) -> None:
+        for kind, snapshot in self.snapshots.items():
+            held = self._held(kind)
+            for (_, values), copy in zip(held, snapshot.split([piece.length for piece, _ in held])):
+                copy.copy_(values, non_blocking=True)
+        self.buffers = {name: tensor.to("cpu", copy=True) for name, tensor in self.engine.buffers().items()}
+        if self.engine.layout.on_gpu:
+            torch.cuda.synchronize()
+
+    def save(self, folder: Path, manifest: Manifest, then: Callable[[], None] = lambda: None) -> None:
         """`then` runs on rank 0 once the checkpoint is whole."""
         self.wait()
-        for kind, held in self.held.items():
-            for (_, values), copy in zip(held, self.snapshots[kind].split([piece.length for piece, _ in held])):
-                copy.copy_(values, non_blocking=True)
-        # Reading the guard also waits for those copies.
-        manifest = {"version": checkpoints.VERSION, **manifest, "guard": self.engine.guard.read()}
-        self.writing = (
-            self.thread.submit(self._write, folder, manifest, then)
-            if self.ranks.leads
-            else self.thread.submit(self._send)
-        )
+        self._take_snapshot()
+        if self.ranks.leads:
+            self.writing = self.thread.submit(self._write, folder, manifest, then)
+        else:
+            self.writing = self.thread.submit(self._send)
 
     def _send(self) -> None:
         for snapshot in self.snapshots.values():
             if len(snapshot):
                 dist.send(snapshot, 0, self.ranks.saving_group)
 
-    def _collect(self, kind: str) -> dict[str, Tensor]:
-        shapes, whole = self.engine.shapes, dict[str, Tensor]()
-        for rank, pieces in enumerate(of_rank[kind] for of_rank in self.pieces):
-            lengths = [piece.length for piece in pieces]
-            values = self.snapshots[kind] if rank == 0 else torch.empty(sum(lengths))
-            if rank and pieces:
-                dist.recv(values, rank, self.ranks.saving_group)
-            for (name, start, length), part in zip(pieces, values.split(lengths)):
-                if length == shapes[name].numel():
-                    whole[name] = part
-                else:
-                    whole.setdefault(name, torch.empty(shapes[name].numel()))[start : start + length] = part
-        whole = {name: values.view(shapes[name]) for name, values in whole.items()}
-        return whole | self.engine.constants if kind in ("model", "ema") else whole
+    def _receive(self, kind: str, rank: int, pieces: list[Piece]) -> tuple[Tensor, ...]:
+        values = self.snapshots[kind] if rank == 0 else torch.empty(sum(_lengths(pieces)))
+        if rank and pieces:
+            dist.recv(values, rank, self.ranks.saving_group)
+        return values.split(_lengths(pieces))
 
-    def _write(self, folder: Path, manifest: dict[str, Any], then: Callable[[], None]) -> None:
+    def _collect(self, kind: str) -> dict[str, Tensor]:
+        shapes = self.engine.shapes
+        flat: dict[str, Tensor] = {}
+        for rank, of_rank in enumerate(self.pieces_by_rank):
+            for piece, values in zip(of_rank[kind], self._receive(kind, rank, of_rank[kind])):
+                size = shapes[piece.name].numel()
+                if piece.length == size:
+                    flat[piece.name] = values
+                else:
+                    flat.setdefault(piece.name, torch.empty(size))[piece.start : piece.stop] = values
+        whole = {name: values.view(shapes[name]) for name, values in flat.items()}
+        return whole | self.buffers if kind in (MODEL, EMA) else whole
+
+    def _write(self, folder: Path, manifest: Manifest, then: Callable[[], None]) -> None:
         try:
             with atomic(folder) as partial:
                 partial.mkdir()
-                names = {kind: f"{kind}.safetensors" for kind in self.snapshots}
-                manifest["files"] = {
-                    name: write_safetensors(partial / name, self._collect(kind)) for kind, name in names.items()
-                }
-                write_json(partial / checkpoints.MANIFEST, manifest | {"checksum": digest(manifest)})
-                flush_to_disk(partial / checkpoints.MANIFEST)
+                files = {}
+                for kind in self.snapshots:
+                    name = f"{kind}.safetensors"
+                    files[name] = write_safetensors(partial / name, self._collect(kind))
+                checkpoints.write_manifest(partial, manifest.model_copy(update={"files": files}))
                 flush_to_disk(partial)
                 self.before_commit()
             flush_to_disk(folder.parent)
@@ -134,29 +122,35 @@ class Saver:
 def restore_weights(objective: Objective, checkpoint: Path) -> None:
     """Before the engine takes the model apart."""
     stored, own = load_file(checkpoint / "model.safetensors"), objective.stored_tensors()
-    if misfits := [
-        name
-        for name in sorted({*stored, *own})
-        if name not in stored or name not in own or stored[name].shape != own[name].shape
-    ]:
-        raise UserError(
-            f"{checkpoint} is of another architecture: {misfits[0]} does not fit. To carry weights over to another "
-            "size or head, use model.init in place of run.branch_from."
-        )
+    for name in sorted({*stored, *own}):
+        if name not in stored or name not in own or stored[name].shape != own[name].shape:
+            raise UserError(
+                f"{checkpoint} is of another architecture: {name} does not fit. To carry weights over to another "
+                "size or head, use model.init in place of run.branch_from."
+            )
     for name, tensor in own.items():
         tensor.copy_(stored[name])
+
+
+def _restore_kind(engine: Engine, path: Path, kind: str) -> None:
+    with safe_open(path, "pt") as file:
+        stored = set(file.keys())
+        pieces = engine.trained_pieces(kind)
+        for piece, values in pieces:
+            if piece.name in stored:
+                values.copy_(file.get_tensor(piece.name).view(-1)[piece.start : piece.stop])
+    if thawed := [piece.name for piece, _ in pieces if piece.name not in stored]:
+        warn(f"{thawed[0]} and others were frozen in {path.parent}, so their {kind} starts at zero.")
 
 
 def restore_state(engine: Engine, checkpoint: Path) -> None:
     """Each rank reads only its own fragments."""
     manifest = checkpoints.read_manifest(checkpoint)
-    engine.guard.restore(manifest["guard"])
-    for updates in engine.optimizer.updates.values():
-        updates.fill_(manifest["step"] - manifest["guard"]["skipped"])
-    for kind in engine.optimizer.slots.keys() - {"model"}:
-        if f"{kind}.safetensors" not in manifest["files"]:
-            warn(f"{checkpoint} has no {kind}, so the average starts from its weights.")
-            continue
-        with safe_open(checkpoint / f"{kind}.safetensors", "pt") as file:
-            for (name, start, length), values in engine.held(kind):
-                values.copy_(file.get_tensor(name).view(-1)[start : start + length])
+    engine.scaler.restore(manifest.guard)
+    for count in engine.optimizer.update_counts.values():
+        count.fill_(manifest.step - manifest.guard.skipped)
+    for kind in engine.kinds:
+        if not manifest.checksum_of(kind):
+            warn(f"{checkpoint} has no {kind}, so that starts afresh.")
+        elif kind != MODEL:
+            _restore_kind(engine, checkpoint / f"{kind}.safetensors", kind)

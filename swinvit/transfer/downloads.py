@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from swinvit.data.layouts.cifar import write_arrays
+from swinvit.data.sources.layouts.cifar import write_arrays
 from swinvit.disks import cache_home, explain
 from swinvit.errors import UserError, nearest
 

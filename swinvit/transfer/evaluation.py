@@ -10,19 +10,19 @@ from swinvit.console import say
 from swinvit.data.classes import are_synsets, read_classes, require_labels
 from swinvit.data.dataset import Dataset
 from swinvit.data.fields import Fields
-from swinvit.data.layouts.layout import Layout
-from swinvit.data.reader import Reader
-from swinvit.data.sources import open_source
+from swinvit.data.sampling.splits import Split
+from swinvit.data.shards.reader import Reader
+from swinvit.data.sources.layouts.layout import Layout
+from swinvit.data.sources.opening import open_source
+from swinvit.data.sources.understanding import announce, require_no_doubt, require_real_classes, used_classes
 from swinvit.data.split_names import TEST
-from swinvit.data.splits import Split
 from swinvit.data.synsets import SUBSETS, subset_synsets, synsets_for, variant_named
-from swinvit.data.understanding import announce, require_no_doubt, require_real_classes, used_classes
 from swinvit.errors import UserError
+from swinvit.models.adapt import head_classes
 from swinvit.models.card import Card
-from swinvit.models.weights import load_model, with_value_range
-from swinvit.train.building import head_classes
-from swinvit.train.inference import Runner
-from swinvit.train.ranks import join
+from swinvit.models.formats.weights import load_model, with_value_range
+from swinvit.parallel.inference import Runner
+from swinvit.parallel.ranks import join
 from swinvit.transfer.metrics import fits_average_precision
 from swinvit.transfer.scoring import clean_rows, score
 from swinvit.transfer.tasks import layout_of, names_and_addresses, open_task
@@ -39,6 +39,7 @@ class Evaluation:
     own_classes_only: bool = False
     value_range: tuple[float, float] | None = None
     fields: Fields = Fields()
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,9 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
     require_labels(dataset)
     require_real_classes(dataset, are_known=True)
 
-    model = with_value_range(load_model(request.weights, request.ema), request.value_range).to(ranks.device)
+    model = with_value_range(load_model(request.weights, request.ema, request.model), request.value_range).to(
+        ranks.device
+    )
     head = _classes_of(model.card, request.classes, dataset.classes)
     dataset = _as_numbers_unless_named(dataset, head)
     test = Split.of(Reader(dataset), head, request.weights, _test_rows(name, layout))
@@ -119,7 +122,7 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
     predictions = runner.predict(model, test, among, with_scores=fits_average_precision(test, len(head)))
     return score(predictions, test, head, request.real or layout.real, clean) | {
         "data": dataset.name,
-        "weights": model.card.origin["weights"],
+        "weights": model.card.origin.weights,
         "protocol": protocol,
         "precision": runner.precision,
     }

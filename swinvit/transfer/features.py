@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swinvit.data.contents import version_of
-from swinvit.data.splits import Split
+from swinvit.data.sampling.splits import Split
+from swinvit.data.shards.contents import version_of
 from swinvit.errors import UserError
 from swinvit.files import digest
 from swinvit.models.encoder import Encoder
+from swinvit.parallel.inference import Runner
 from swinvit.partials import abandoned_partials, atomic, remove
-from swinvit.train.inference import Runner
 
 VERSION = 1
 

@@ -7,28 +7,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from swinvit.checkpoints import list_checkpoints
-from swinvit.data.contents import contents_of
-from swinvit.data.exclusions import exclusion_text
-from swinvit.data.splits import Split
+from swinvit.data.corpus import Subset
+from swinvit.data.sampling.splits import Split
+from swinvit.data.shards.contents import contents_of
 from swinvit.errors import Diverged, Stopped
-from swinvit.files import digest, read_json, write_json, write_text
+from swinvit.files import digest, read_json, write_json
 from swinvit.models.card import Card
-from swinvit.models.weights import load_model
+from swinvit.models.formats.weights import load_model
+from swinvit.parallel.inference import Predictions, Runner
+from swinvit.parallel.ranks import join
+from swinvit.parallel.tf32 import transfer_precision
 from swinvit.partials import remove
 from swinvit.processes import StopSignals
 from swinvit.recipe.documents import read_mapping
 from swinvit.recipe.loading import chosen_settings, flatten, settings_of, with_overrides, with_settings
 from swinvit.recipe.schema import Recipe, Train
-from swinvit.train.inference import Predictions, Runner
+from swinvit.runs.checkpoints import list_checkpoints
+from swinvit.runs.folder import RECIPE
+from swinvit.runs.identity import training_settings
 from swinvit.train.launch import run_recipe
-from swinvit.train.ranks import join
-from swinvit.train.run_folder import RECIPE, training_settings
-from swinvit.train.tf32 import transfer_precision
 from swinvit.transfer.metrics import MAP, TOP1, figures_of
 from swinvit.transfer.names import canonical
+from swinvit.transfer.options import Options
 from swinvit.transfer.results import FINETUNE
-from swinvit.transfer.rules import rule_for, window_at
+from swinvit.transfer.rules import rule_for
 from swinvit.transfer.tasks import Task, split_version
 
 
@@ -40,7 +42,7 @@ def _adopt_earlier(folder: Path, stem: str, task: Task, card: Card, recipe: Reci
     for stored in folder.parent.glob(f"{stem}-*/*/{RECIPE}"):
         known_then = dict(flatten(read_mapping(stored)))
         then = {key: value for key, value in settings.items() if key in known_then}
-        name = f"{stem}-{digest(then, card.origin['checksum'], stamp, task.train.rows.tobytes())[:8]}"
+        name = f"{stem}-{digest(then, card.origin.checksum, stamp, task.train.rows.tobytes())[:8]}"
         if stored.parents[1].name == name:
             with suppress(FileNotFoundError):  # another task of the array was quicker
                 stored.parents[1].rename(folder)
@@ -72,6 +74,7 @@ class Finetuning:
     rates: list[float]
     folder: Path
     signals: StopSignals | None
+    code: str | None  # of a model of the user's own
 
     @classmethod
     def of(
@@ -79,8 +82,7 @@ class Finetuning:
         task: Task,
         card: Card,
         rule: str,
-        rates: list[float],
-        overrides: list[str],
+        options: Options,
         out: Path,
         signals: StopSignals | None,
     ) -> "Finetuning":
@@ -88,20 +90,23 @@ class Finetuning:
         source = task.layout.pool
         assert source
         settings |= {
-            "model.init": card.origin["weights"],
+            "model.init": card.origin.weights,
             "data.train": source.address,
             "data.image_field": source.fields.image,
             "data.label_field": source.fields.label,
             "optim.lr": 0,
             "run.keep": 1,
         }
-        recipe = with_overrides(with_settings(Recipe(train=Train(steps=1)), settings), overrides)
-        if recipe.model.window is None:
-            recipe = with_settings(recipe, {"model.window": window_at(card, recipe.data.image_size)})
-        rates = rates or ([recipe.optim.lr] if recipe.optim.lr else grid)
+        if options.model:
+            settings["model.name"] = options.model
+        recipe = with_overrides(with_settings(Recipe(train=Train(steps=1)), settings), options.set)
+        for_size = card.config.settings_for_size(recipe.data.image_size)
+        unset = {f"model.{name}": value for name, value in for_size.items() if getattr(recipe.model, name) is None}
+        recipe = with_settings(recipe, unset)
+        rates = options.lr or ([recipe.optim.lr] if recipe.optim.lr else grid)
         stem = f"{canonical(task.name)}-{rule}"
         folder = join().on_leader(lambda: _folder_for(out / FINETUNE, stem, task, card, recipe))
-        return cls(task, card, recipe, rates, folder, signals)
+        return cls(task, card, recipe, rates, folder, signals, options.model)
 
     def batch_size(self, train: Split) -> int:
         """A batch holds no image twice."""
@@ -121,32 +126,21 @@ class Finetuning:
         return None
 
     def _predict(self, run: Path, train: Split, test: Split, lr: float, seed: int) -> Tested:
-        ranks, dataset, stored = join(), train.reader.dataset, run.with_name(f"{run.name}.json")
+        ranks, stored = join(), run.with_name(f"{run.name}.json")
         tested = ranks.on_leader(lambda: split_version(test))
         if found := ranks.on_leader(lambda: self._stored(stored, run, test, tested)):
             return found
-        classes, left_out = self.folder / "classes.txt", run.with_name(f"{run.name}.left-out.txt")
-
-        def write_lists() -> None:
-            write_text(classes, "".join(f"{name}\n" for name in self.task.classes))
-            others = np.setdiff1d(np.arange(len(dataset)), train.rows).tolist()
-            write_text(left_out, "# held out, or for testing\n" + exclusion_text(dataset, others))
-
-        ranks.on_leader(write_lists)
-        settings: dict[str, Any] = {
-            "data.exclude": str(left_out),
-            "data.classes": None if dataset.classes else str(classes),
-            "data.val": "none",
-        }
-        settings |= {
+        settings = {
             "optim.lr": lr,
             "train.seed": seed,
             "train.batch_size": self.batch_size(train),
+            "data.val": "none",
             "run.dir": str(run),
         }
-        if not run_recipe(with_settings(self.recipe, settings), self.signals):
+        subset = Subset(train.rows, self.task.classes)
+        if not run_recipe(with_settings(self.recipe, settings), self.signals, subset=subset).is_complete:
             raise Stopped
-        model = load_model(run).to(ranks.device)
+        model = load_model(run, model=self.code).to(ranks.device)
         inputs = replace(model.card.preprocessing, interpolation=self.card.preprocessing.interpolation)
         precision = transfer_precision(ranks.device)
         runner = Runner(inputs, ranks, precision=precision)

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from swinvit.data.dataset import Dataset
-from swinvit.data.layouts.by_name import other_splits
-from swinvit.data.source import Source
-from swinvit.data.sources import open_source
+from swinvit.data.sources.layouts.by_name import other_splits
+from swinvit.data.sources.opening import open_source
+from swinvit.data.sources.source import Source
 from swinvit.transfer.tasks import layout_of, names_and_addresses, split_task
 
 GuardedImages = dict[str, tuple[Dataset, np.ndarray]]

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from swinvit.console import warn
-from swinvit.data.splits import Split
-from swinvit.train.inference import Predictions, accuracy, hits
+from swinvit.data.sampling.splits import Split
+from swinvit.parallel.inference import Predictions, accuracy, hits
 
 TOP1, MEAN_PER_CLASS, MAP = "top1", "mean_per_class", "map"
 MAX_SCORES = 1 << 28  # images times classes, all of which average precision has to keep

@@ -22,6 +22,7 @@ class Options(Section):
     leaks: Path | None = None
     features: Path | None = None
     ema: bool = False
+    model: str | None = None  # the user's own, as file.py:Name
     value_range: ValueRange | None = None
 
 

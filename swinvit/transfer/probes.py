@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swinvit.data.randomness import hashes, key
-from swinvit.data.selection import lowest_in_class
-from swinvit.train.inference import TOP, Predictions
+from swinvit.data.sampling.selection import lowest_in_class
+from swinvit.parallel.inference import TOP, Predictions
 from swinvit.transfer.metrics import mean_average_precision
 
 RIDGE_L2, RIDGE_CONSTANT = 1024.0, 100.0

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from swinvit.console import warn
-from swinvit.data.splits import Split
+from swinvit.data.sampling.splits import Split
 from swinvit.errors import UserError
 from swinvit.models.encoder import Encoder
-from swinvit.models.weights import load_model, with_value_range
+from swinvit.models.formats.weights import load_model, with_value_range
+from swinvit.parallel.inference import Predictions, Runner
+from swinvit.parallel.ranks import join
+from swinvit.parallel.tf32 import products_in, transfer_precision
 from swinvit.processes import ArrayTask, StopSignals
 from swinvit.recipe.loading import settings_of
-from swinvit.train.inference import Predictions, Runner
-from swinvit.train.ranks import join
-from swinvit.train.run_folder import training_settings
-from swinvit.train.tf32 import products_in, transfer_precision
+from swinvit.runs.identity import training_settings
 from swinvit.transfer import probes
 from swinvit.transfer.features import Features
 from swinvit.transfer.finetune import Finetuning
@@ -94,7 +94,9 @@ class Transfer:
         self.tasks = self.ranks.leader_first(lambda: open_tasks(self.specs))
         for task in self.tasks:
             announce_task(task)
-        self.model: Encoder = with_value_range(load_model(self.weights, self.options.ema), self.options.value_range)
+        self.model: Encoder = with_value_range(
+            load_model(self.weights, self.options.ema, self.options.model), self.options.value_range
+        )
         self.file.read(self.model.card)  # refuses another's folder now, and not after the work
         self.clean = self.ranks.on_leader(self._find_clean_rows)
         self.data = self.ranks.on_leader(lambda: {task.name: data_of(task) for task in self.tasks})
@@ -109,7 +111,7 @@ class Transfer:
             raise UserError("To fine-tune the moving average, first write it out with `swinvit export --ema`.")
         rule = "vtab" if protocol == "vtab" else options.rule
         tasks = map(as_vtab, self.tasks) if protocol == "vtab" else self.tasks
-        return [Finetuning.of(t, self.model.card, rule, options.lr, options.set, self.out, self.signals) for t in tasks]
+        return [Finetuning.of(t, self.model.card, rule, options, self.out, self.signals) for t in tasks]
 
     def run_share(self, protocol: str, stage: str, task: ArrayTask) -> None:
         """One array task's share of the runs that choose the rate ("sweep"), or of those that follow ("final")."""

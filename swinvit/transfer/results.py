@@ -9,7 +9,7 @@ from swinvit.errors import UserError
 from swinvit.files import read_json, write_json
 from swinvit.models.card import Card
 from swinvit.outputs import HEX_NAME, Format, Output
-from swinvit.train.due import RESULTS, is_on_the_same_data, is_results_file
+from swinvit.runs.due import RESULTS, is_on_the_same_data, is_results_file
 from swinvit.transfer.tasks import Task
 
 VERSION = 1
@@ -53,7 +53,7 @@ class ResultsFile:
         if not self.path.exists():
             return {"results": []}
         stored = read_json(self.path, VERSION)
-        is_same = stored["origin"]["checksum"] == card.origin["checksum"] and stored.get("card") in (
+        is_same = stored["origin"]["checksum"] == card.origin.checksum and stored.get("card") in (
             None,
             card.digest(),
         )
@@ -76,7 +76,12 @@ class ResultsFile:
         if outdated:
             say(f"{len(outdated)} earlier results in {self.path} no longer apply, and are kept there under `outdated`.")
         results = {_slot(entry): entry for entry in (*kept, *entries)}
-        merged = {"version": VERSION, "origin": card.origin, "card": card.digest(), "results": list(results.values())}
+        merged = {
+            "version": VERSION,
+            "origin": card.origin.to_json(),
+            "card": card.digest(),
+            "results": list(results.values()),
+        }
         optional = {"request": self.request, "outdated": [*stored.get("outdated", []), *outdated]}
         return merged | {name: value for name, value in optional.items() if value}
 

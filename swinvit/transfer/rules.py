@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from swinvit.data.decode import BadImage, stored_size
+from swinvit.data.images.decode import BadImage, stored_size
+from swinvit.models.adapt import head_classes
 from swinvit.models.card import Card
-from swinvit.models.swin import SwinConfig
-from swinvit.train.building import head_classes
 from swinvit.transfer.metrics import MAP
 from swinvit.transfer.names import NO_CROP, NO_FLIP, canonical
 from swinvit.transfer.tasks import Task
@@ -67,7 +66,7 @@ def _swin(task: Task, card: Card) -> Rule:
     settings |= {"train.epochs": 30, "train.batch_size": 1024, "train.label_smoothing": 0.1, "data.image_size": 384}
     settings |= {"augment.randaugment": 9, "augment.mixup": 0.8, "augment.cutmix": 1.0, "augment.erase": 0.25}
     settings |= {"data.val_squash": True, "data.val_crop": 1, "model.init_head": "mapped" if mapped else "zero"}
-    return settings | ({"model.drop_path": 0.2} if isinstance(card.config, SwinConfig) else {}), [4e-5]
+    return settings | {"model.drop_path": card.config.published_drop_path()}, [4e-5]
 
 
 def rule_for(name: str, task: Task, card: Card) -> Rule:
@@ -82,15 +81,3 @@ def rule_for(name: str, task: Task, card: Card) -> Rule:
     if canonical(task.name) in NO_CROP:
         settings |= {"augment.crop": "none", "data.val_squash": True, "data.val_crop": 1}
     return settings, rates
-
-
-def window_at(card: Card, image_size: int) -> int | None:
-    """Swin's window grows with the image where that comes out whole: 7 at 224 px is 12 at 384."""
-    config = card.config
-    if (
-        isinstance(config, SwinConfig)
-        and image_size > config.image_size
-        and config.window * image_size % config.image_size == 0
-    ):
-        return config.window * image_size // config.image_size
-    return None

@@ -7,33 +7,34 @@ import numpy as np
 
 from swinvit.console import warn
 from swinvit.data.classes import are_synsets
-from swinvit.data.contents import contents_of
 from swinvit.data.dataset import Dataset
-from swinvit.data.exclusions import SUMMARY_VERSION
-from swinvit.data.splits import Split
+from swinvit.data.sampling.exclusions import SUMMARY_VERSION
+from swinvit.data.sampling.splits import Split
+from swinvit.data.shards.contents import contents_of
 from swinvit.errors import UserError
 from swinvit.files import digest, read_json
-from swinvit.train.inference import Predictions
+from swinvit.parallel.inference import Predictions
+from swinvit.runs.provenance import Origin
 from swinvit.transfer.metrics import figures_of
 from swinvit.transfer.tasks import real_labels
 
 
-def _left_out_the_same(origin: dict[str, Any], summary: dict[str, Any]) -> bool:
+def _left_out_the_same(origin: Origin, summary: dict[str, Any]) -> bool:
     """Whether the weights were trained without just those samples that this scan has found."""
-    left_out = origin.get("exclusion_digest")
-    return left_out is not None and left_out == summary.get("exclusion_digest") and not origin["other_data"]
+    left_out = origin.exclusion_digest
+    return left_out is not None and left_out == summary.get("exclusion_digest") and not origin.other_data
 
 
-def _leaked_rows(dataset: Dataset, origin: dict[str, Any], leaks: Path) -> list[int]:
+def _leaked_rows(dataset: Dataset, origin: Origin, leaks: Path) -> list[int]:
     path = leaks / "summary.json" if leaks.is_dir() else leaks.with_name("summary.json")
     summary = read_json(path, SUMMARY_VERSION)
     if summary["version"] > 1 and summary.pop("seal", None) != digest(summary):
         raise UserError(f"{path} has been edited, so it proves nothing. Run `swinvit dedup` again.")
     for fact in ("data_fingerprint", "data_contents"):
-        if len({origin.get(fact), summary.get(fact)} - {None}) > 1 and not origin["other_data"]:
+        if len({getattr(origin, fact), summary.get(fact)} - {None}) > 1 and not origin.other_data:
             raise UserError(
                 f"{path} is about other images, in {summary['data']}, than the weights were trained on, in "
-                f"{origin['data']}. Run dedup on those."
+                f"{origin.data}. Run dedup on those."
             )
     if summary["version"] < SUMMARY_VERSION:
         warn(f"{path} is from an earlier version, which missed copies of plain images. Run `swinvit dedup` again.")
@@ -44,12 +45,12 @@ def _leaked_rows(dataset: Dataset, origin: dict[str, Any], leaks: Path) -> list[
     raise UserError(f"{path} does not cover {dataset.name} as it is now. Run `swinvit dedup` with it under --against.")
 
 
-def clean_rows(test: Split, origin: dict[str, Any], leaks: Path | None) -> np.ndarray | None:
+def clean_rows(test: Split, origin: Origin, leaks: Path | None) -> np.ndarray | None:
     """Marks the test images that have no copy in the pretraining data. None where nobody has looked at these images."""
     dataset = test.reader.dataset
-    for guarded in origin.get("clean_against", []):
-        is_same = guarded["fingerprint"] == dataset.fingerprint and guarded["whole"]
-        if is_same and guarded.get("contents") == contents_of(dataset):
+    for guarded in origin.clean_against:
+        is_same = guarded.fingerprint == dataset.fingerprint and guarded.whole
+        if is_same and guarded.contents == contents_of(dataset):
             return np.ones(len(test), bool)
     return None if leaks is None else ~np.isin(test.rows, _leaked_rows(dataset, origin, leaks))
 

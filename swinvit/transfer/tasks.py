@@ -11,20 +11,20 @@ from pathlib import Path
 import numpy as np
 
 from swinvit.console import say
-from swinvit.data.addresses import describe
-from swinvit.data.contents import version_of
 from swinvit.data.dataset import Dataset
 from swinvit.data.fields import Fields
-from swinvit.data.layouts.asking import explicit_parts
-from swinvit.data.layouts.finding import find_layout
-from swinvit.data.layouts.layout import Layout
 from swinvit.data.randomness import hashes, key
-from swinvit.data.reader import Reader
-from swinvit.data.selection import lowest_in_class, split_off, usable_rows
-from swinvit.data.sources import open_source
+from swinvit.data.remote.addresses import describe
+from swinvit.data.sampling.selection import lowest_in_class, split_off, usable_rows
+from swinvit.data.sampling.splits import Split
+from swinvit.data.shards.contents import version_of
+from swinvit.data.shards.reader import Reader
+from swinvit.data.sources.layouts.asking import explicit_parts
+from swinvit.data.sources.layouts.finding import find_layout
+from swinvit.data.sources.layouts.layout import Layout
+from swinvit.data.sources.opening import open_source
+from swinvit.data.sources.understanding import announce, require_no_doubt, require_real_classes
 from swinvit.data.split_names import role_of
-from swinvit.data.splits import Split
-from swinvit.data.understanding import announce, require_no_doubt, require_real_classes
 from swinvit.errors import UserError
 from swinvit.files import checksum, digest, read_json
 from swinvit.transfer.downloads import download_task

@@ -1,0 +1,1 @@
+"""From the order to batches on the device."""

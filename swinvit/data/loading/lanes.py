@@ -1,0 +1,78 @@
+"""Reading a worker's samples ahead of need, window by window along its lanes."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from swinvit.data.loading.dealing import Hand, Part
+from swinvit.data.sampling.mixture import Mixture
+
+READ_THREADS = 8
+DOWNLOAD_THREADS = 2
+MIN_STEPS_AHEAD = 2
+
+
+class Sample(NamedTuple):
+    step: int
+    position: int  # in the global batch
+    row: int
+    image: bytes  # still encoded
+
+
+class _Lane:
+    """Holds what is left of one window and, once three quarters of that are used, the next."""
+
+    def __init__(self, mixture: Mixture, hand: Hand, lane: int, step: int, pool: ThreadPoolExecutor) -> None:
+        self.mixture, self.pool = mixture, pool
+        self.parts = hand.parts(lane, step)
+        self.steps_ahead = max(MIN_STEPS_AHEAD, math.ceil(hand.order.window / 4 / hand.order.quota(lane)))
+        self.ready: deque[Sample] = deque()
+        self.coming: deque[tuple[Part, Future[list[bytes]]]] = deque()
+        self.requested_until = self.ready_until = step
+
+    def request(self, until: int) -> None:
+        while self.requested_until < until:
+            part = next(self.parts)
+            self.coming.append((part, self.pool.submit(self.mixture.read, part.rows)))
+            self.requested_until = part.whole_steps
+
+    def take(self, steps: range) -> list[Sample]:
+        self.request(steps.start + max(self.steps_ahead, 2 * len(steps)))
+        while self.ready_until < steps.stop:
+            part, images = self.coming.popleft()
+            places = part.steps.tolist(), part.positions.tolist(), part.rows.tolist()
+            self.ready.extend(map(Sample, *places, images.result()))
+            self.ready_until = part.whole_steps
+        taken = []
+        while self.ready and self.ready[0].step < steps.stop:
+            taken.append(self.ready.popleft())
+        return taken
+
+
+def _download_lead(mixture: Mixture, hand: Hand) -> int | None:
+    """How many steps ahead to fetch shards into the cache, if they go through it: about half a shard."""
+    if not mixture.uses_cache:
+        return None
+    return max(1, hand.order.size // len(mixture.shards) // hand.order.quota(hand.lanes().start) // 2)
+
+
+def read_rounds(mixture: Mixture, hand: Hand, rounds: Iterable[range]) -> Generator[list[Sample], None, None]:
+    """The worker's samples for each of those runs of steps, which must follow one another."""
+    pool, downloads = ThreadPoolExecutor(READ_THREADS), ThreadPoolExecutor(DOWNLOAD_THREADS)
+    lead, next_download = _download_lead(mixture, hand), 0
+    lanes: list[_Lane] = []
+    try:
+        for steps in rounds:
+            lanes = lanes or [_Lane(mixture, hand, lane, steps.start, pool) for lane in hand.lanes()]
+            for lane in lanes:  # all of them before any is waited for
+                lane.request(steps.stop)
+            yield [sample for lane in lanes for sample in lane.take(steps)]
+            if lead and steps.stop >= next_download:
+                next_download = steps.stop + lead // 4
+                for number in hand.lanes():
+                    downloads.submit(mixture.prefetch, int(next(hand.order.windows(number, steps.stop + lead))[0]))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        downloads.shutdown(wait=False, cancel_futures=True)

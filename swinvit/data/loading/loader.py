@@ -1,0 +1,202 @@
+"""Decoded uint8 batches on the device: one rank's share of each training step, or the rows of an evaluation.
+
+Workers decode in rounds. A round is one batch, or as many as it takes to give every worker a fair number of images.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swinvit.data.corpus import Corpus
+from swinvit.data.images.crops import CROP_DRAWS, Crop, evaluation_crop, training_crops
+from swinvit.data.images.decode import BadImage
+from swinvit.data.images.normalization import normalize
+from swinvit.data.loading.dealing import Hand
+from swinvit.data.loading.lanes import Sample, read_rounds
+from swinvit.data.loading.ring import PixelRing
+from swinvit.data.loading.workers import in_rounds
+from swinvit.data.randomness import key, uniform
+from swinvit.data.sampling.order import split_evenly
+from swinvit.data.shards.reader import Reader
+from swinvit.errors import UserError
+from swinvit.processes import usable_cores
+from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.recipe.schema import Recipe
+
+MAX_STAND_INS = 20
+IMAGES_A_ROUND = 16  # for each worker; with fewer, one image more or less would leave cores waiting
+
+
+class BadSample(NamedTuple):
+    """An undecodable image that has been replaced."""
+
+    row: int
+    reason: str
+
+
+class Decoded(NamedTuple):
+    views: list[Tensor]  # each uint8 [B, 3, H, W]
+    rows: np.ndarray
+    bad: list[BadSample]
+
+
+class _Done(NamedTuple):
+    """What a worker reports of a sample. Its pixels are in the rings."""
+
+    step: int
+    position: int
+    row: int
+    bad: list[BadSample]
+
+
+def default_workers(device: torch.device, ranks_sharing_cores: int = 1) -> int:
+    """Every core but the one that drives the GPU. On a CPU the model wants them all itself."""
+    if device.type != "cuda":
+        return 0
+    return max(1, usable_cores() // ranks_sharing_cores - 1)
+
+
+def _batches_a_round(batch_size: int, workers: int) -> int:
+    return math.ceil(IMAGES_A_ROUND * workers / batch_size) if workers > 1 else 1
+
+
+def _cut(numbers: range, length: int) -> Iterator[range]:
+    return (numbers[start : start + length] for start in range(0, len(numbers), length))
+
+
+def _crop_sample(corpus: Corpus, sample: Sample, crops: list[Crop], places: list[np.ndarray]) -> _Done:
+    """Writes each crop to its place. An undecodable image is replaced, by the same one on every layout."""
+    row, image = sample.row, sample.image
+    bad: list[BadSample] = []
+    for attempt in range(1, MAX_STAND_INS + 1):
+        try:
+            for place, pixels in zip(places, training_crops(image, crops, corpus.recipe.data.value_range)):
+                place[:] = pixels
+            return _Done(sample.step, sample.position, row, bad)
+        except BadImage as error:
+            bad.append(BadSample(row, str(error)))
+            row = corpus.order.stand_in(sample.row, attempt)
+            (image,) = corpus.mixture.read(np.array([row]))
+    where = corpus.mixture.where(sample.row)
+    raise UserError(
+        f"{MAX_STAND_INS} images in a row are undecodable, from {where}: {bad[0].reason}. Run `swinvit audit`."
+    )
+
+
+def _view_sizes(corpus: Corpus, step: int) -> list[int]:
+    return corpus.needs.view_sizes(corpus.timeline.image_size(step))
+
+
+def _crops_of(recipe: Recipe, step: int, positions: list[int], size: int) -> list[Crop]:
+    all_draws = uniform(key(recipe.train.seed, "crop", step), positions, CROP_DRAWS).tolist()
+    return [Crop(recipe.augment, draws, size) for draws in all_draws]
+
+
+def _decode_for_training(
+    corpus: Corpus, hand: Hand, steps: range, steps_a_round: int, rings: list[PixelRing]
+) -> Iterator[list[_Done]]:
+    view_recipes = corpus.needs.view_recipes(corpus.recipe)
+    with closing(read_rounds(corpus.mixture, hand, _cut(steps, steps_a_round))) as rounds:
+        for samples in rounds:
+            by_step = defaultdict(list)
+            for sample in samples:
+                by_step[sample.step].append(sample)
+            done = []
+            for step, of_step in by_step.items():
+                positions = [sample.position for sample in of_step]
+                sizes = _view_sizes(corpus, step)
+                by_view = [_crops_of(recipe, step, positions, size) for recipe, size in zip(view_recipes, sizes)]
+                batches = [ring.batch(step, size).numpy() for ring, size in zip(rings, sizes)]
+                for sample, crops in zip(of_step, zip(*by_view)):
+                    places = [batch[sample.position - hand.positions.start] for batch in batches]
+                    done.append(_crop_sample(corpus, sample, list(crops), places))
+            yield done
+
+
+def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterator[Decoded]:
+    """Copies the next batch on a stream of its own while the model works on this one."""
+    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        upcoming = next(batches, None)
+    while upcoming is not None:
+        current = upcoming
+        computing.wait_stream(copying)
+        for pixels in current.views:
+            pixels.record_stream(computing)
+        copying.synchronize()  # taking the next batch lets the workers overwrite this one's source
+        with torch.cuda.stream(copying):
+            upcoming = next(batches, None)
+        yield current
+
+
+def load_steps(
+    corpus: Corpus, positions: range, steps: range, workers: int, device: torch.device
+) -> Generator[Decoded, None, None]:
+    """One rank's `positions` of each step's batch. With no `workers`, this process decodes them itself."""
+    count = max(1, workers)
+    steps_a_round = _batches_a_round(len(positions), workers)
+    largest_sizes = corpus.needs.view_sizes(corpus.recipe.data.image_size)
+    rings = [PixelRing(steps_a_round, len(positions), size) for size in largest_sizes]
+    hands = [Hand(corpus.order, positions, worker, count) for worker in range(count)]
+    producers = [partial(_decode_for_training, corpus, hand, steps, steps_a_round, rings) for hand in hands]
+
+    def joined(rounds: Iterator[list[list[_Done]]]) -> Iterator[Decoded]:
+        for of_round, reports in zip(_cut(steps, steps_a_round), rounds):
+            in_order = sorted(done for report in reports for done in report)
+            for number, step in enumerate(of_round):
+                of_step = in_order[number * len(positions) : (number + 1) * len(positions)]
+                views = [ring.copy_to(device, step, size) for ring, size in zip(rings, _view_sizes(corpus, step))]
+                rows = np.array([done.row for done in of_step])
+                yield Decoded(views, rows, [bad for done in of_step for bad in done.bad])
+
+    with ExitStack() as cleanup:
+        for ring in rings:
+            cleanup.enter_context(closing(ring))
+        batches = joined(cleanup.enter_context(closing(in_rounds(producers, in_process=not workers))))
+        yield from _one_step_ahead(batches, device) if device.type == "cuda" else batches
+
+
+def _decode_for_evaluation(
+    reader: Reader, rows: np.ndarray, stretches: list[range], inputs: Preprocessing, ring: PixelRing
+) -> Iterator[None]:
+    """A stretch is this worker's indices into `rows` for one round."""
+    for stretch in stretches:
+        for index, image in zip(stretch, reader.read(rows[stretch.start : stretch.stop])):
+            batch, position = divmod(index, ring.images)
+            try:
+                ring.batch(batch, inputs.size).numpy()[position] = evaluation_crop(image, inputs)
+            except BadImage as error:
+                raise UserError(
+                    f"Cannot decode {reader.dataset.where(rows[index])}: {error}. A score without it would not be "
+                    "comparable. `swinvit audit` lists all such images."
+                ) from None
+        yield
+
+
+def load_rows(
+    reader: Reader, rows: np.ndarray, inputs: Preprocessing, batch_size: int, workers: int, device: torch.device
+) -> Iterator[Tensor]:
+    """Each row once, in order, normalised, with no padding."""
+    if not len(rows):
+        return
+    batch_size = min(batch_size, len(rows))
+    workers = min(workers, math.ceil(len(rows) / IMAGES_A_ROUND))
+    count, batches_a_round = max(1, workers), _batches_a_round(batch_size, workers)
+    ring = PixelRing(batches_a_round, batch_size, inputs.size)
+    all_rounds = list(_cut(range(len(rows)), batches_a_round * batch_size))
+    by_worker = zip(*(split_evenly(of_round, count) for of_round in all_rounds))
+    producers = [partial(_decode_for_evaluation, reader, rows, list(each), inputs, ring) for each in by_worker]
+    with closing(ring), closing(in_rounds(producers, in_process=not workers)) as rounds:
+        for of_round, _ in zip(all_rounds, rounds):
+            for batch in _cut(of_round, batch_size):
+                pixels = ring.copy_to(device, batch.start // batch_size, inputs.size)[: len(batch)]
+                yield normalize(pixels, inputs.mean, inputs.std)
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)  # taking the next round lets the workers overwrite this one

@@ -1,0 +1,1 @@
+"""Addresses, and fetching shards from other machines."""

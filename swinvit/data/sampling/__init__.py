@@ -1,0 +1,1 @@
+"""Which samples a run trains on, and in what order."""

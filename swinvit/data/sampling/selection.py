@@ -1,0 +1,69 @@
+"""Which rows a run trains on: all but the skipped, the excluded, the held-out and those outside its fraction."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from swinvit.data.dataset import SKIPPED, Dataset, blocks
+from swinvit.data.randomness import hashes, key
+from swinvit.data.sampling.exclusions import Exclusions
+from swinvit.errors import UserError
+from swinvit.recipe.schema import Data
+
+
+@dataclass(frozen=True)
+class Selection:
+    kept: np.ndarray | None  # sorted rows; None for all of them
+    held_out: np.ndarray | None
+    excluded: np.ndarray
+    lists: list[Exclusions]
+
+
+def lowest_in_class(labels: np.ndarray, draws: np.ndarray, quotas: np.ndarray) -> np.ndarray:
+    """Marks, in each class, the `quotas[class]` entries with the lowest draws."""
+    ranked = labels.astype(np.uint64) << np.uint64(40) | draws >> np.uint64(24)
+    counts = np.bincount(labels, minlength=len(quotas))
+    last = np.sort(ranked)[np.maximum(np.cumsum(counts) - counts + np.minimum(quotas, counts) - 1, 0)]
+    return (ranked <= last[labels]) & (quotas[labels] > 0)
+
+
+def split_off(dataset: Dataset, rows: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """(the rest, a seeded share of each class). No class is emptied."""
+    labels = np.maximum(dataset.samples["label"][rows], 0)
+    counts = np.bincount(labels)
+    quotas = np.minimum(np.maximum(1, np.round(counts * share).astype(int)), counts - 1)
+    held = lowest_in_class(labels, hashes(key(seed, "holdout"), rows), quotas)
+    if not held.any():
+        raise UserError(f"{dataset.name} has one image a class, so none can be held out. Give a validation set.")
+    return rows[~held], rows[held]
+
+
+def exclusion_lists(data: Data) -> list[Path]:
+    names = [data.exclude] if isinstance(data.exclude, str) else data.exclude or []
+    if names == ["required"]:
+        raise UserError(
+            "This recipe expects a list of test-set copies to leave out. Run `swinvit dedup` and pass "
+            "data.exclude=<out>/exclude.txt, or pass data.exclude=none to train on unfiltered data."
+        )
+    return [Path(name).expanduser() for name in names if name.lower() != "none"]
+
+
+def usable_rows(dataset: Dataset) -> np.ndarray:
+    return np.flatnonzero(dataset.samples["label"] != SKIPPED) if dataset.skipped else np.arange(len(dataset))
+
+
+def select(dataset: Dataset, data: Data, lists: list[Exclusions]) -> Selection:
+    excluded = np.unique(np.array([row for each in lists for row in each.rows], np.int64))
+    kept = held_out = None
+    if len(excluded) or dataset.skipped or data.holdout or data.fraction < 1:
+        wanted = dataset.samples["label"] != SKIPPED if dataset.skipped else np.ones(len(dataset), bool)
+        wanted[excluded] = False
+        kept = np.concatenate([np.flatnonzero(wanted[b]).astype(np.uint32) + b.start for b in blocks(len(dataset))])
+        if data.holdout and len(kept):
+            kept, held_out = split_off(dataset, kept, data.holdout, data.subset_seed)
+        if data.fraction < 1 and len(kept):
+            labels = np.maximum(dataset.samples["label"][kept], 0)
+            quotas = np.maximum(1, np.round(np.bincount(labels) * data.fraction).astype(int))
+            kept = kept[lowest_in_class(labels, hashes(key(data.subset_seed, "fraction"), kept), quotas)]
+    return Selection(kept, held_out, excluded, lists)

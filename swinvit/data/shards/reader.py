@@ -1,0 +1,92 @@
+"""Reading samples' bytes in a few long reads."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from swinvit.data.dataset import MAX_IMAGE_BYTES, Dataset
+from swinvit.data.remote.addresses import redact
+from swinvit.data.remote.cache import ShardCache
+from swinvit.data.shards.tar import BLOCK, DamagedShard, announces
+from swinvit.errors import Outage, UserError
+from swinvit.recipe.schema import Data
+
+MAX_GAP = 1 << 19  # reading through less than this costs less than a new request
+MAX_READ = 1 << 25
+
+
+class Request(NamedTuple):
+    shard: int
+    offset: int
+    length: int
+    samples: list[tuple[int, int]]  # where each image starts in these bytes, and its size
+
+
+def _read_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+@dataclass(frozen=True)
+class Reader:
+    dataset: Dataset
+    cache: ShardCache = field(default_factory=lambda: ShardCache.of(Data()))
+
+    @property
+    def uses_cache(self) -> bool:
+        return bool(self.dataset.shards) and self.cache.serves(self.dataset.shards[0])
+
+    def requests(self, rows: np.ndarray) -> Iterator[Request]:
+        """For sorted rows."""
+        samples, shards = self.dataset.samples[rows], self.dataset.shard_of(rows).tolist()
+        shard = start = end = -1
+        pending: list[tuple[int, int]] = []
+        for holder, offset, size in zip(shards, samples["offset"].tolist(), samples["size"].tolist()):
+            if holder != shard or offset - end > MAX_GAP or offset + size - start > MAX_READ:
+                if pending:
+                    yield Request(shard, start, end - start, pending)
+                shard, start, pending = holder, offset - BLOCK, []
+            pending.append((offset - start, size))
+            end = offset + size
+        if pending:
+            yield Request(shard, start, end - start, pending)
+
+    def _open(self, number: int) -> int:
+        shard = self.dataset.shards[number]
+        try:
+            return self.cache.open(shard) if self.cache.serves(shard) else os.open(shard.address, os.O_RDONLY)
+        except FileNotFoundError:
+            raise UserError(f"The shard {redact(shard.address)} has gone. Restore it.") from None
+
+    def fetch(self, request: Request) -> list[bytes]:
+        descriptor = self._open(request.shard)
+        try:
+            sound = request.offset >= 0 and 0 < request.length <= MAX_READ + MAX_IMAGE_BYTES
+            data = os.pread(descriptor, request.length, request.offset) if sound else b""
+        finally:
+            os.close(descriptor)
+        for at, size in request.samples:
+            if at + size > len(data) or not announces(data[at - BLOCK : at], size):
+                name, remedy = redact(self.dataset.shards[request.shard].address), "Restore it, or index it again."
+                raise DamagedShard(name, request.offset + at, "the shard was cut or changed after indexing", remedy)
+        return [data[at : at + size] for at, size in request.samples]
+
+    def prefetch(self, row: int) -> None:
+        """Brings a row's shard into the cache. A failure is left for the read that needs it to report."""
+        with suppress(UserError, Outage):
+            os.close(self._open(int(self.dataset.shard_of(row))))
+
+    def read(self, rows: np.ndarray) -> list[bytes]:
+        """The encoded images, in the order asked for."""
+        if (files := self.dataset.files) is not None:
+            try:
+                return [_read_file(files[row]) for row in rows.tolist()]
+            except (FileNotFoundError, PermissionError) as error:
+                raise UserError(f"Cannot read {error.filename}: {error.strerror}. Restore it.") from None
+        order = np.argsort(rows)
+        images = [image for request in self.requests(rows[order]) for image in self.fetch(request)]
+        return [images[at] for at in np.argsort(order).tolist()]

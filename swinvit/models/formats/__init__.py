@@ -1,0 +1,1 @@
+"""Opening and exporting weights: our checkpoints, timm's folders and transformers'."""

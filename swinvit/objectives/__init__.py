@@ -1,0 +1,1 @@
+"""What is minimised. Each objective is one file on the contract in `contract.py`."""

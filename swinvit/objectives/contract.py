@@ -1,0 +1,104 @@
+"""The contract of an objective. The training loop asks an objective nothing else."""
+
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor, nn
+
+from swinvit.data.corpus import Corpus
+from swinvit.data.loading.batches import Batch
+from swinvit.data.needs import Needs, Targets, View
+from swinvit.kernels.upload import send
+from swinvit.models.cost import Storage
+from swinvit.models.encoder import Drops, Encoder
+from swinvit.parallel.inference import Runner, accuracy_of, hits
+from swinvit.parallel.ranks import Ranks
+from swinvit.recipe.schema import Recipe
+
+Figures = dict[str, float | str]  # numbers, and texts for TensorBoard
+OWN_PREFIX = "objective."  # of the names of the tensors that are not the image model's
+
+
+class Objective(nn.Module):
+    """Wraps the image model, and gives the loss of each sample. A subclass needs only `forward`.
+
+    Its own weights are trained with the model's. They and its buffers go into every checkpoint.
+    """
+
+    targets = Targets.LABELS
+
+    def __init__(self, model: Encoder, recipe: Recipe) -> None:
+        super().__init__()
+        self.model = model
+        self.recipe = recipe
+
+    # What it needs
+
+    @classmethod
+    def views(cls, recipe: Recipe) -> list[View]:
+        """The crops of each image that a batch is to have."""
+        return [View()]
+
+    @classmethod
+    def needs(cls, recipe: Recipe) -> Needs:
+        return Needs(cls.targets, tuple(cls.views(recipe)))
+
+    @classmethod
+    def files(cls, recipe: Recipe) -> dict[str, Path]:
+        """Those that it reads, by what they are. A run does not continue after one of them has changed."""
+        return {}
+
+    # A step
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The loss of each sample, [B], or its terms, [B, ...]. It must not depend on the batch's other samples."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, batch).")
+
+    def drops(self, batch: Batch, view: int = 0) -> Drops:
+        """The recipe's drop-path and patch dropping, for passing to the model with that view."""
+        model, suffix = self.model, f" of view {view}" if view else ""
+        paths = batch.random.on_host(f"drop path{suffix}", model.branches) if model.config.drop_path else None
+        if not batch.patch_drop:
+            return Drops(paths)
+        size = batch.views[view].shape[-1]
+        draws = batch.random.on_host(f"patches{suffix}", model.patches_to_keep(size) or 0)
+        kept = np.argsort(draws)[:, : model.patches_to_keep(size, batch.patch_drop)]
+        return Drops(paths, send(kept, batch.images.device))
+
+    def after_step(self, step: int, ranks: Ranks) -> None:
+        """The place to update state of its own. Buffers must end up the same on every rank."""
+
+    # Watching it
+
+    def can_assess(self, corpus: Corpus) -> bool:
+        return bool(corpus.validation)
+
+    def assess(self, corpus: Corpus, runner: Runner) -> Figures:
+        """Figures that show how training is going. It is called on a copy, on every rank."""
+        right = [hits(runner.predict(self.model, split).top, split.labels) for split in corpus.validation]
+        return dict(accuracy_of(np.concatenate(right)))
+
+    # Its parts and its cost
+
+    def all_blocks(self) -> list[nn.Module]:
+        """Those that are recomputed and given to Muon."""
+        return self.model.all_blocks()
+
+    def macs(self, image_size: int, patch_drop: float = 0.0) -> int:
+        """The multiply-adds of one sample's forward pass."""
+        return sum(self.model.macs(size, patch_drop) for size in self.needs(self.recipe).view_sizes(image_size))
+
+    def activation_bytes(self, image_size: int, storage: Storage) -> int:
+        """For one sample."""
+        sizes = self.needs(self.recipe).view_sizes(image_size)
+        return sum(self.model.activation_bytes(size, storage) for size in sizes)
+
+    def stored_tensors(self) -> dict[str, Tensor]:
+        """By the names that checkpoints use: timm's for the image model, and `objective.*` for the rest."""
+        stored = {}
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            stored[name.removeprefix("model.") if name.startswith("model.") else OWN_PREFIX + name] = tensor
+        return stored
+
+    def stored_weights(self) -> dict[str, nn.Parameter]:
+        return {name: tensor for name, tensor in self.stored_tensors().items() if isinstance(tensor, nn.Parameter)}

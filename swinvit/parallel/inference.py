@@ -1,0 +1,119 @@
+"""Running a model over rows of a data set, each exactly once, on any number of ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swinvit.console import Progress
+from swinvit.data.loading.loader import default_workers, load_rows
+from swinvit.data.sampling.order import split_evenly
+from swinvit.data.sampling.splits import Split
+from swinvit.data.shards.reader import Reader
+from swinvit.errors import Diverged, Outage
+from swinvit.models.encoder import Encoder
+from swinvit.parallel.ranks import Ranks
+from swinvit.parallel.tf32 import products_in
+from swinvit.recipe.preprocessing import Preprocessing
+
+BATCH_PIXELS = {"cpu": 1 << 19, "cuda": 1 << 23}
+TOP = 5
+
+
+@dataclass(frozen=True)
+class Predictions:
+    top: np.ndarray  # [rows, up to 5] classes, the likeliest first
+    scores: np.ndarray | None = None  # [rows, classes], for images that may have several labels
+
+    @classmethod
+    def of(cls, scores: np.ndarray) -> "Predictions":
+        return cls(np.argsort(-scores, kind="stable")[:, :TOP], scores)
+
+    def take(self, which: np.ndarray) -> "Predictions":
+        return Predictions(self.top[which], None if self.scores is None else self.scores[which])
+
+
+class OutageOnAllRanks(Outage):
+    """Every rank raises it at the same point, so they can still save together."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    inputs: Preprocessing
+    ranks: Ranks
+    workers: int | None = None
+    on_batch: Callable[[], None] = lambda: None
+    precision: str = "fp32"  # or tf32
+
+    def _apply_to_share(
+        self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray
+    ) -> list[np.ndarray]:
+        device = self.ranks.device
+        workers = default_workers(device, self.ranks.sharing_cores) if self.workers is None else self.workers
+        batch_size = min(1024, max(1, BATCH_PIXELS[device.type] // self.inputs.size**2))
+        results = []
+        progress = Progress(f"Reading {reader.dataset.name}", len(rows))
+        with progress, torch.no_grad(), products_in(self.precision):
+            for images in load_rows(reader, rows, self.inputs, batch_size, workers, device):
+                result = function(images)
+                results.append((result.float() if result.is_floating_point() else result).cpu().numpy())
+                progress.advance(len(images))
+                self.on_batch()
+        return results
+
+    def apply(self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray) -> np.ndarray:
+        """`function`'s result for each row, in order, on every rank."""
+        share = split_evenly(range(len(rows)), self.ranks.world)[self.ranks.rank]
+        own: list[np.ndarray] | Outage
+        try:
+            own = self._apply_to_share(function, reader, rows[share.start : share.stop])
+        except Outage as outage:
+            own = outage
+        results = []
+        for of_rank in self.ranks.gather(own):
+            if isinstance(of_rank, Outage):
+                raise OutageOnAllRanks(str(of_rank))
+            results += of_rank
+        return np.concatenate(results)
+
+    def predict(
+        self, model: Encoder, split: Split, among: np.ndarray | None = None, with_scores: bool = False
+    ) -> Predictions:
+        """`among` are the only classes that may be predicted."""
+        allowed = None if among is None else torch.from_numpy(among).to(self.ranks.device)
+
+        def scores_of(images: Tensor) -> Tensor:
+            logits = model(images)
+            return logits if allowed is None else logits[:, allowed]
+
+        def best(images: Tensor) -> Tensor:
+            scores = scores_of(images)
+            return torch.where(
+                scores.isfinite().all(1, keepdim=True), scores.topk(min(TOP, scores.shape[1])).indices, -1
+            )
+
+        if with_scores and among is None:
+            scores = self.apply(scores_of, split.reader, split.rows)
+            predictions, is_finite = Predictions.of(scores), np.isfinite(scores).all()
+        else:
+            top = self.apply(best, split.reader, split.rows)
+            predictions, is_finite = Predictions(top if among is None else among[top]), (top >= 0).all()
+        if not is_finite:
+            raise Diverged("The model's output is not finite, so it has no accuracy. Use an earlier checkpoint.")
+        return predictions
+
+
+def hits(top: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[rows, k]: whether each prediction is among the row's labels."""
+    return (top[:, :, None] == labels[:, None]).any(2)
+
+
+def accuracy_of(right: np.ndarray) -> dict[str, float]:
+    """Given the `hits`."""
+    return {"n": len(right), "top1": float(right[:, 0].mean()), "top5": float(right.any(1).mean())}
+
+
+def accuracy(top: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    return accuracy_of(hits(top, labels))

@@ -1,0 +1,116 @@
+"""The checkpoint folder: safetensors files of whole, named tensors, and the JSON that vouches for them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from swinvit.console import warn
+from swinvit.errors import UserError
+from swinvit.files import NewerFormat, checksum, digest, flush_to_disk, read_json, write_json
+from swinvit.runs.provenance import Origin
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class ScalerState:
+    loss_scale: float = 1.0
+    steps_at_scale: float = 0
+    skipped: float = 0  # steps whose gradient was not finite
+    skipped_in_a_row: float = 0
+    most_skipped_in_a_row: float = 0
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    version: int = VERSION
+    step: int
+    milestone: bool  # whether it is kept for good
+    transfer: list[str]  # the protocols that were due on it
+    recipe: dict[str, Any]  # by dotted keys
+    identity: dict[str, Any]
+    card: dict[str, Any]  # `models/catalog.py` reads it, since that knows the families of models
+    guard: ScalerState
+    files: dict[str, str] = {}  # the checksum of each
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.model_validate(self.card["origin"])
+
+    def checksum_of(self, kind: str) -> str | None:
+        return self.files.get(f"{kind}.safetensors")
+
+
+def folder_for(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:09d}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name))
+
+
+def read_manifest(checkpoint: Path) -> Manifest:
+    try:
+        return Manifest.model_validate(read_json(checkpoint / MANIFEST, VERSION))
+    except ValidationError:
+        raise UserError(f"{checkpoint / MANIFEST} is not a checkpoint's manifest. Restore it.") from None
+
+
+def write_manifest(checkpoint: Path, manifest: Manifest) -> None:
+    stored = manifest.model_dump(mode="json")
+    write_json(checkpoint / MANIFEST, stored | {"checksum": digest(stored)})
+    flush_to_disk(checkpoint / MANIFEST)
+
+
+def damage(checkpoint: Path, only: str | None = None) -> str | None:
+    """What is wrong with a checkpoint, or with `only` one of its files."""
+    try:
+        manifest = read_json(checkpoint / MANIFEST, VERSION)
+    except NewerFormat:
+        raise
+    except UserError:
+        return f"{MANIFEST} is missing or unreadable"
+    if manifest.pop("checksum", None) != digest(manifest):
+        return f"{MANIFEST} fails its checksum"
+    for name, expected in manifest["files"].items():
+        if only not in (None, name):
+            continue
+        if not (checkpoint / name).is_file():
+            return f"{name} is missing"
+        if checksum(checkpoint / name) != expected:
+            return f"{name} fails its checksum"
+    return None
+
+
+def newest_whole(run: Path, only: str | None = None) -> Path | None:
+    """None only where the run has no checkpoint at all."""
+    found = list_checkpoints(run)
+    for checkpoint in reversed(found):
+        fault = damage(checkpoint, only)
+        if not fault:
+            return checkpoint
+        warn(f"Passing over the damaged checkpoint {checkpoint}: {fault}.")
+    if found:
+        raise UserError(f"Every checkpoint in {run} is damaged. Restore one, or start again in another run.dir.")
+    return None
+
+
+def find_checkpoint(path: Path, only: str | None = None) -> Path:
+    """A whole checkpoint, given itself or its run folder."""
+    if (path / MANIFEST).exists():
+        if fault := damage(path, only):
+            raise UserError(f"The checkpoint {path} is damaged: {fault}. Choose another.")
+        return path
+    if checkpoint := newest_whole(path, only):
+        return checkpoint
+    raise UserError(f"{path} holds no checkpoint. Give a run folder, or one of the folders in its checkpoints/.")

@@ -1,0 +1,89 @@
+"""Which transfer evaluations a run's checkpoints are due for, and which of them are done. Imports no torch."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from swinvit.errors import UserError
+from swinvit.files import digest, read_json
+from swinvit.recipe.loading import load_recipe, validate
+from swinvit.recipe.schema import Recipe, Transfer
+from swinvit.runs import checkpoints
+from swinvit.runs.folder import RECIPE, RunFolder, code_folder
+from swinvit.runs.identity import without_credentials
+from swinvit.user_code import is_user_code
+
+RESULTS = "results.json"
+Versions = dict[str, dict[str, Any]]  # for each task, what an entry would say of the data that it has now
+
+
+def transfer_folder(run: Path, step: int, protocol: str) -> Path:
+    return run / "transfer" / f"step-{step:09d}" / protocol
+
+
+def is_results_file(path: Path) -> bool:
+    with suppress(UserError):
+        stored = read_json(path)
+        return isinstance(stored, dict) and {"version", "origin", "results"} <= stored.keys()
+    return False
+
+
+def is_on_the_same_data(entry: dict[str, Any], other: dict[str, Any]) -> bool:
+    """For two results of one task. An entry that has no version is compared by its fingerprints."""
+    if "task_version" in entry and "task_version" in other:
+        return bool(entry["task_version"] == other["task_version"])
+    first, second = ({name: split["fingerprint"] for name, split in each["splits"].items()} for each in (entry, other))
+    return first == second
+
+
+def request_of(transfer: Transfer) -> str:
+    """What an evaluation is asked for, besides its protocol."""
+    return digest(transfer.tasks, transfer.options)
+
+
+def _as_saved(manifest: checkpoints.Manifest) -> Recipe:
+    # Redacted again, so that no command written into a checkpoint can ever run.
+    return validate(without_credentials(manifest.recipe), "The checkpoint's recipe")
+
+
+def model_code_of(run: Path) -> str | None:
+    """The run's copy of the user's own model, if its recipe names one. A checkpoint's word would not do."""
+    name = load_recipe(run / RECIPE).model.name if (run / RECIPE).exists() else ""
+    if not is_user_code(name):
+        return None
+    is_a_file = name.rpartition(":")[0].endswith(".py")
+    return str(code_folder(run.absolute(), "model.name") / Path(name).name) if is_a_file else name
+
+
+class Due:
+    """The run's latest recipe says what is wanted, so tasks can be changed or added even after the run has ended."""
+
+    def __init__(self, run: Path, checkpoint: Path) -> None:
+        self.run = run
+        self.step = checkpoints.step_of(checkpoint)
+        self.manifest = checkpoints.read_manifest(checkpoint)
+        self.transfer = _as_saved(self.manifest).transfer
+        self.protocols = self.manifest.transfer
+        latest = load_recipe(run / RECIPE).transfer if (run / RECIPE).exists() else None
+        if latest and latest.tasks:
+            self.transfer = Transfer.model_validate(without_credentials(latest.model_dump()))
+            if any(start["total"] == self.step for start in RunFolder(run).events("started")[-1:]):
+                self.protocols = list(dict.fromkeys([*latest.protocols, *latest.final]))
+            elif self.protocols:
+                self.protocols = list(latest.protocols)
+
+    def results(self, protocol: str) -> Path:
+        return transfer_folder(self.run, self.step, protocol) / RESULTS
+
+    def _is_done(self, protocol: str, versions: Versions) -> bool:
+        if not self.results(protocol).exists():
+            return False
+        stored = read_json(self.results(protocol))
+        request = stored.get("request") or request_of(_as_saved(self.manifest).transfer)
+        has_same_weights = stored["origin"]["checksum"] in self.manifest.files.values()
+        has_same_data = all(is_on_the_same_data(each, versions.get(each["task"], each)) for each in stored["results"])
+        return request == request_of(self.transfer) and has_same_weights and has_same_data
+
+    def pending(self, versions: Versions | None = None) -> list[str]:
+        """The protocols that have no results yet for what is wanted. `versions` are those of the tasks' data."""
+        return [protocol for protocol in self.protocols if not self._is_done(protocol, versions or {})]

@@ -1,0 +1,56 @@
+"""One value a step, in metrics.jsonl, TensorBoard and the log."""
+
+import math
+import textwrap
+import time
+from collections.abc import Mapping
+
+from torch.utils.tensorboard import SummaryWriter
+
+from swinvit.console import duration, say
+from swinvit.files import append_record
+from swinvit.runs.folder import RunFolder
+
+_SHOWN = {
+    "loss": "loss {:.4f}",
+    "lr": "lr {:.2e}",
+    "grad_norm": "grad {:.3g}",
+    "images_per_s": "{:,.0f} img/s",
+    "data_wait": "data wait {:.0%}",
+    "memory_gb": "mem {:.1f} GB",
+    "mfu": "MFU {:.0%}",
+    "val_top1": "val top-1 {:.2%}",
+    "val_top5": "top-5 {:.2%}",
+    "val_ema_top1": "EMA top-1 {:.2%}",
+}
+
+
+class Log:
+    """Only rank 0 has one."""
+
+    def __init__(self, run: RunFolder, start: int, total: int) -> None:
+        self.run = run
+        self.total = total
+        # Readers take event files in the order of their names, which begin with the time in whole seconds.
+        earlier = [int(path.name.split(".")[3]) for path in run.path.glob("tensorboard/events.out.tfevents.*")]
+        time.sleep(min(1.0, max(0.0, max(earlier, default=0) + 1 - time.time())))
+        self.board = SummaryWriter(str(run.path / "tensorboard"), purge_step=start + 1)
+
+    def write(self, step: int, values: Mapping[str, float | str]) -> None:
+        numbers = {name: value for name, value in values.items() if not isinstance(value, str)}
+        for name, value in values.items():
+            if isinstance(value, str):
+                # Indented, it is a code block, so TensorBoard reads no markup in it.
+                self.board.add_text(name, textwrap.indent(value, "    "), step)
+        if not numbers:
+            return
+        for name, value in numbers.items():
+            self.board.add_scalar(name, value, step)
+        as_json = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
+        append_record(self.run.metrics, {"step": step, **as_json})
+        shown = [form.format(numbers[name]) for name, form in _SHOWN.items() if name in numbers]
+        if numbers.get("skipped"):
+            shown.append(f"skipped {numbers['skipped']}")
+        if "eta_s" in numbers:
+            shown.append(f"ETA {duration(numbers['eta_s'])}")
+        say("  ".join([f"step {step}/{self.total}", *shown]))

@@ -1,0 +1,70 @@
+"""Logging how training goes, and ending a run that has gone wrong."""
+
+import math
+from collections.abc import Mapping
+
+from swinvit.data.corpus import Corpus
+from swinvit.data.loading.bad_samples import BadSamples
+from swinvit.data.loading.loader import BadSample
+from swinvit.errors import Diverged
+from swinvit.optim.loss_scaling import LossScaler
+from swinvit.runs.checkpoints import ScalerState
+from swinvit.runs.log import Log
+from swinvit.train.engine import StepResult
+from swinvit.train.meter import Compute, Meter
+from swinvit.train.place import Place
+
+_REMEDY = (
+    "The last good checkpoint is kept: branch from it with run.branch_from and a lower optim.lr or another train.seed."
+)
+
+
+class Monitor:
+    """Every rank has one, and all call it at the same steps."""
+
+    def __init__(self, corpus: Corpus, scaler: LossScaler, compute: Compute, place: Place, first_step: int) -> None:
+        self.timeline = corpus.timeline
+        self.scaler = scaler
+        self.place = place
+        self.meter = Meter(corpus.timeline, compute, place.ranks, first_step)
+        self.log = Log(place.folder, first_step, corpus.timeline.total) if place.ranks.leads else None
+        self.bad = BadSamples(corpus, place.folder.bad_samples, writes=place.ranks.leads)
+        self.new_bad: list[BadSample] = []  # of this rank, since the last check
+
+    def note_bad(self, samples: list[BadSample]) -> None:
+        self.new_bad += samples
+
+    def check_health(self) -> ScalerState:
+        """Raises after too many bad images or skipped steps. It waits for the device."""
+        self.bad.add(sample for of_rank in self.place.ranks.gather(self.new_bad) for sample in of_rank)
+        self.new_bad = []
+        state = self.scaler.read()
+        in_a_row = int(state.most_skipped_in_a_row)
+        if in_a_row >= self.timeline.recipe.train.max_skipped:
+            raise Diverged(f"The gradient was not finite for {in_a_row} steps in a row. {_REMEDY}")
+        return state
+
+    def write(self, done: int, values: Mapping[str, float | str]) -> None:
+        if self.log:
+            self.place.check_lock()
+            self.log.write(done, values)
+
+    def log_step(self, done: int, lr: float, result: StepResult) -> None:
+        values = self.meter.read(done, result.loss.item())
+        values |= {"lr": lr, "grad_norm": result.gradient_norm.item()}
+        state = self.check_health()
+        values |= {"skipped": int(state.skipped), "bad_samples": len(self.bad.rows)}
+        if self.scaler.is_dynamic:
+            values["loss_scale"] = state.loss_scale
+        self.write(done, values)
+        was_skipped = state.skipped_in_a_row > 0 and not self.scaler.is_dynamic
+        if done == self.timeline.total and (was_skipped or not math.isfinite(values["loss"])):
+            raise Diverged(f"The run's last step had a loss or gradient that was not finite. {_REMEDY}")
+
+    def flush(self) -> None:
+        if self.log:
+            self.log.board.flush()
+
+    def close(self) -> None:
+        if self.log:
+            self.log.board.close()

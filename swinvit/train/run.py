@@ -1,0 +1,84 @@
+"""One launch of a run, as the parts that the loop works with."""
+
+from dataclasses import dataclass
+
+from swinvit.data.corpus import Corpus
+from swinvit.data.loading.loader import default_workers
+from swinvit.models.card import Card
+from swinvit.objectives.contract import Objective
+from swinvit.parallel.layout import Layout, shares
+from swinvit.parallel.stopping import StopAgreement
+from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.runs import checkpoints
+from swinvit.train.checkpointing import Checkpointer
+from swinvit.train.engine import Engine
+from swinvit.train.meter import Compute
+from swinvit.train.monitoring import Monitor
+from swinvit.train.place import Place, Start
+from swinvit.train.profiling import Profiler
+from swinvit.train.records import origin_of
+from swinvit.train.saving import restore_state, restore_weights
+from swinvit.train.setting_up import Setup, set_up
+from swinvit.train.validation import Validator
+
+
+@dataclass(frozen=True)
+class Run:
+    corpus: Corpus
+    place: Place
+    card: Card
+    first_step: int
+    share: range  # this rank's positions in the batch
+    workers: int
+    setup: Setup
+    monitor: Monitor
+    validator: Validator
+    checkpointer: Checkpointer
+    profiler: Profiler
+    stopping: StopAgreement
+
+    @property
+    def engine(self) -> Engine:
+        return self.setup.engine
+
+    def close(self) -> None:
+        self.place.watchdog.beat("saving")
+        self.profiler.stop()
+        self.checkpointer.wait()
+        self.engine.close()
+        self.stopping.close()
+        self.monitor.close()
+        self.place.ranks.gather(None)
+
+
+def assemble_run(corpus: Corpus, objective: Objective, layout: Layout, place: Place, start: Start) -> Run:
+    recipe, ranks, model = corpus.recipe, place.ranks, objective.model
+    earlier = checkpoints.read_manifest(start.checkpoint) if start.checkpoint else None
+    origin = origin_of(corpus, model, place.folder.path, earlier)
+    card = Card(model.architecture, Preprocessing.of(recipe.data), corpus.classes or None, origin)
+    compute = Compute(corpus.timeline, objective)
+
+    if start.checkpoint:
+        restore_weights(objective, start.checkpoint)
+    setup = set_up(objective, layout, ranks, start.too_large)
+    if start.checkpoint:
+        restore_state(setup.engine, start.checkpoint)
+
+    workers = recipe.data.workers
+    if workers is None:
+        workers = default_workers(ranks.device, ranks.sharing_cores)
+    monitor = Monitor(corpus, setup.engine.scaler, compute, place, start.step)
+    return Run(
+        corpus=corpus,
+        place=place,
+        card=card,
+        first_step=start.step,
+        share=shares(recipe, ranks.world)[ranks.rank],
+        workers=workers,
+        setup=setup,
+        monitor=monitor,
+        validator=Validator(corpus, setup.engine, card, monitor, place, workers),
+        checkpointer=Checkpointer(corpus.timeline, setup.engine, card, compute, place, start),
+        profiler=Profiler(recipe.run.profile_at if ranks.leads else None, place.folder.path),
+        stopping=StopAgreement(recipe.run, ranks, place.signals),
+    )

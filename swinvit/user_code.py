@@ -1,0 +1,152 @@
+"""Loading the objective, model or augmentation that a user has named as `file.py:Name` or `module:Name`.
+
+Only a recipe or a command line may name code. Nothing here is ever called with a name from weights or data.
+"""
+
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module, invalidate_caches
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from swinvit.errors import UserError, nearest
+from swinvit.files import digest
+
+_REFERENCE = re.compile(r"(?!timm:|hf:)(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_]\w*")
+_PACKAGE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class UserCode:
+    reference: str
+    value: Any  # the class or function
+    files: dict[Path, bytes]  # its own first, and then those beside it that it imports
+    checksum: str
+
+    @property
+    def name(self) -> str:
+        return self.reference.rpartition(":")[2]
+
+    def call(self, key: str, *arguments: Any, **settings: Any) -> Any:
+        """`key` is the recipe's key for its settings, which a refusal names."""
+        try:
+            inspect.signature(self.value).bind(*arguments, **settings)
+        except TypeError as error:
+            raise UserError(f"{self.reference} does not fit the settings of {key}: {error}.") from None
+        with _pointing_at_the_line(self.reference):
+            return self.value(*arguments, **settings)
+
+
+_loaded: dict[Path, tuple[ModuleType, dict[Path, bytes]]] = {}
+_user_files: set[str] = set()
+
+
+def is_user_code(name: str) -> bool:
+    return _REFERENCE.fullmatch(name) is not None
+
+
+def line_in_user_code(error: BaseException) -> str | None:
+    """The innermost line of the user's own that an error passed through."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}, line {error.lineno}"
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _user_files]
+    if not frames:
+        return None
+    return f"{frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}: {frames[-1].line}"
+
+
+@contextmanager
+def _pointing_at_the_line(reference: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        place = line_in_user_code(error) or reference
+        raise UserError(f"{place}\n{type(error).__name__}: {error}") from error
+
+
+def _imported_from(folder: Path, names: set[str]) -> dict[str, Path]:
+    """Of those modules, the ones that were found in that folder and not in a library below it."""
+    found = {}
+    for name in sorted(names):
+        file = Path(vars(sys.modules[name]).get("__file__") or "")
+        top = folder / name.partition(".")[0]
+        is_own = file == top.with_suffix(".py") or file.is_relative_to(top)
+        if is_own and file.suffix == ".py" and not file.is_relative_to(_PACKAGE):
+            found[name] = file
+    return found
+
+
+def _run_file(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
+    source = path.read_bytes()
+    module = ModuleType(f"swinvit_user_{digest(str(path), source)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up there
+    _user_files.add(str(path))
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    invalidate_caches()
+    before, wrote_no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # which would hide an edit made within the same second
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    finally:
+        sys.dont_write_bytecode = wrote_no_bytecode
+    beside = _imported_from(path.parent, set(sys.modules) - before)
+    for name, file in beside.items():
+        _user_files.add(str(file))
+        del sys.modules[name]  # so that a later run in this process reads it again
+    return module, {path: source} | {file: file.read_bytes() for file in beside.values()}
+
+
+def _load_file(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
+    """It runs once, and again only after an edit."""
+    _, files = _loaded.get(path, (None, {}))
+    if not files or any(not file.exists() or file.read_bytes() != source for file, source in files.items()):
+        _loaded[path] = _run_file(path)
+    return _loaded[path]
+
+
+def _load_module(name: str) -> tuple[ModuleType, dict[Path, bytes]]:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # as under `python -m`, however swinvit was started
+    module = import_module(name)
+    file = Path(vars(module).get("__file__") or "")
+    if name == "__main__" or not file.is_file():
+        return module, {}
+    _user_files.add(str(file))
+    return module, {file: file.read_bytes()}
+
+
+def _source_in_a_script(value: Any) -> list[str]:
+    """The rest of a script or notebook may change freely. Python keeps a notebook's source only for functions."""
+    sources = []
+    for part in [value, *vars(value).values()]:
+        if inspect.isfunction(part):
+            with suppress(OSError):
+                sources.append(inspect.getsource(part))
+                _user_files.add(part.__code__.co_filename)
+    return sources
+
+
+def load_code(reference: str) -> UserCode:
+    place, _, name = reference.rpartition(":")
+    path = Path(place).expanduser().absolute()
+    if place.endswith(".py") and not path.is_file():
+        raise UserError(f"{reference} names {path}, which does not exist. Paths start at the current folder.")
+    with _pointing_at_the_line(reference):
+        module, files = _load_file(path) if place.endswith(".py") else _load_module(place)
+    value = vars(module).get(name)
+    if not callable(value):
+        defined = [key for key, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__]
+        raise UserError(f"{place} has no class or function {name}. {nearest(name, defined)}")
+    checksum = digest(*files.values()) if files else digest(_source_in_a_script(value))
+    return UserCode(reference, value, files, checksum)
