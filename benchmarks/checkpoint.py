@@ -5,11 +5,12 @@ from pathlib import Path
 
 import torch
 from accelerate import Accelerator
-from common import seconds
+from common import batch_of, seconds
 
 import swinvit
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
+from swinvit.runs.checkpoints import Manifest, ScalerState
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
 from swinvit.train.preparing import Prepared
@@ -18,9 +19,10 @@ from swinvit.train.saving import Saver
 recipe = swinvit.load_recipe("vit_l16_21k", ["train.compile=false"])
 objective = build_objective(recipe, [str(label) for label in range(21_841)])
 layout = Layout(0, False, "fp32", False)
-engine = Engine(Prepared(objective, recipe, layout, Ranks()), recipe, layout, Ranks())
-inputs = torch.randn(1, 3, 224, 224), None, None, torch.zeros(1, 1, dtype=torch.long), torch.ones(1, 1)
-steps = [seconds(lambda: engine.update([(inputs, True)], 1e-4)) for _ in range(3)]
+engine = Engine(Prepared(objective, layout, Ranks()), layout, Ranks())
+batch = batch_of(torch.randn(1, 3, 224, 224), torch.zeros(1, dtype=torch.long))
+manifest = Manifest(step=3, milestone=False, transfer=[], recipe={}, identity={}, card={}, guard=ScalerState())
+steps = [seconds(lambda: engine.update([batch], 1e-4)) for _ in range(3)]
 
 saver, accelerator, optimizer = Saver(engine), Accelerator(cpu=True), torch.optim.AdamW(objective.parameters())
 for weight in objective.parameters():  # the very same tensors
@@ -31,8 +33,8 @@ for weight in objective.parameters():  # the very same tensors
 accelerator.prepare(objective, optimizer)
 for _ in range(3):
     with tempfile.TemporaryDirectory() as work:
-        stall = seconds(lambda work=work: saver.save(Path(work) / "ours", {}))
-        beside = seconds(lambda: engine.update([(inputs, True)], 1e-4))
+        stall = seconds(lambda work=work: saver.save(Path(work) / "ours", manifest))
+        beside = seconds(lambda: engine.update([batch], 1e-4))
         rest = seconds(saver.wait)
         theirs = seconds(lambda work=work: accelerator.save_state(f"{work}/theirs"))
     print(

@@ -13,13 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import swinvit
-from swinvit.jobs.plan import Cluster, step_seconds, traffic
-from swinvit.models.cost import macs
+from swinvit.jobs.plan import Cluster, step_seconds
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import join
 from swinvit.processes import run_ranks
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
+from swinvit.train.memory import size_of
 from swinvit.train.preparing import Prepared
 
 
@@ -43,8 +43,8 @@ def count():
             objective = build_objective(recipe, ["a", "b"])
             parameters = sum(weight.numel() for weight in objective.parameters())
             layout = Layout(zero, False, "fp32", False, micro_steps)
-            engine = Engine(Prepared(objective, recipe, layout, ranks), recipe, layout, ranks)
-            batches = [(objective.largest_inputs(2, 16, ranks.device), True)] * micro_steps
+            engine = Engine(Prepared(objective, layout, ranks), layout, ranks)
+            batches = [largest_batch(Needs(), 2, 16, ranks.device)] * micro_steps
             for _ in range(2):
                 engine.update(batches, 1e-3)
             with Collectives() as seen:
@@ -52,7 +52,7 @@ def count():
             if ranks.leads:
                 sent = {name: round(size / parameters, 1) for name, size in seen.sent.items()}
                 print(
-                    f"stage {zero}, {micro_steps} micro-batches: bytes a parameter {sent}; modelled {sum(traffic(1, zero, micro_steps))}",
+                    f"stage {zero}, {micro_steps} micro-batches: bytes a parameter {sent}",
                     flush=True,
                 )
     os._exit(0)
@@ -61,13 +61,16 @@ def count():
 def model():
     for name in ("vit_l16_21k", "swin_l_21k"):
         with torch.device("meta"):
-            network = build_objective(swinvit.load_recipe(name), [""] * 21_841).model
-        parameters = sum(weight.numel() for weight in network.parameters())
+            objective = build_objective(swinvit.load_recipe(name), [""] * 21_841)
         for gpus in (8, 32, 128, 512):
             cluster, share = replace(Cluster(), gpus=gpus), 4096 // gpus
-            computing = 6 * macs(network.config, 224) * share / (312e12 * cluster.mfu)
+            computing = 6 * objective.macs(224) * share / (312e12 * cluster.mfu)
             shares = [
-                computing / step_seconds(parameters, computing, zero, -(-share // 128), cluster) for zero in range(4)
+                computing
+                / step_seconds(
+                    size_of(objective), computing, Layout(zero, False, "bf16", True, -(-share // 128)), cluster
+                )
+                for zero in range(4)
             ]
             print(f"| {name} | {gpus} | " + " | ".join(f"{value:.0%}" for value in shares) + " |")
 

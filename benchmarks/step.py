@@ -2,7 +2,7 @@
 
 import timm
 import torch
-from common import best_of, show_rates
+from common import batch_of, best_of, show_rates
 
 import swinvit
 from swinvit.models.card import Card
@@ -23,9 +23,9 @@ def our_step(recipe, images, labels, classes, precision="fp32"):
     layout = Layout(0, False, precision, images.is_cuda, compiled=images.is_cuda)
     layout = with_micro_batch(layout, recipe, 1, recipe.train.batch_size)
     ranks = Ranks(device=images.device)
-    engine = Engine(Prepared(objective, recipe, layout, ranks), recipe, layout, ranks)
-    inputs = images, None, None, labels[:, None], torch.ones_like(labels)[:, None].float()
-    return lambda: engine.update([(inputs, True)], 1e-4), objective.model.config
+    engine = Engine(Prepared(objective, layout, ranks), layout, ranks)
+    batch = batch_of(images, labels)
+    return lambda: engine.update([batch], 1e-4), objective.model.config
 
 
 def timm_model(recipe, config, device, fused_attention=True):

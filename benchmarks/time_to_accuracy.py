@@ -36,9 +36,9 @@ from swinvit.parallel.ranks import join
 from swinvit.partials import remove
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.report.plots import log_axis
-from swinvit.train import session
-from swinvit.train.building import build_model
+from swinvit.train.building import build_objective
 from swinvit.train.launch import run_recipe
+from swinvit.train.validation import Validator
 
 RATES = {"timm": (1e-3, 2e-3), "timm_fast": (4e-3, 8e-3), "swinvit_fast": (4e-3, 8e-3)}
 LABELS = {"timm": "timm, AdamW", "timm_fast": "timm, Muon + resizing + patch dropping", "swinvit_fast": "swinvit _fast"}
@@ -72,7 +72,7 @@ def train_timm(recipe, fast, lr, out, epochs, plan):
     corpus, device, full = open_corpus(recipe), join().device, recipe.data.image_size
     shards = [shard.address for shard in corpus.mixture.shards]
     samples = [(s["jpg"], int(s["cls"])) for s in webdataset.WebDataset(shards, shardshuffle=False)]
-    card = Card(build_model(recipe, corpus.classes).config, Preprocessing.of(recipe.data), corpus.classes)
+    card = Card(build_objective(recipe, corpus.classes).model.config, Preprocessing.of(recipe.data), corpus.classes)
     stored, is_vit = timm_format.write(card, {})[0]["config.json"], "vit" in recipe.model.name
     torch.manual_seed(recipe.train.seed)
     clock = Clock()
@@ -133,16 +133,16 @@ def train_timm(recipe, fast, lr, out, epochs, plan):
 
 
 def train_swinvit(recipe):
-    clock, assess = Clock(), session.Session.assess
+    clock, assess = Clock(), Validator.validate
 
-    def assess_off_the_clock(run, done):
+    def assess_off_the_clock(validator, done):
         def top1():
-            assess(run, done)
-            return json.loads(run.folder.metrics.read_text().splitlines()[-1])["val_top1"]
+            assess(validator, done)
+            return json.loads(validator.monitor.place.folder.metrics.read_text().splitlines()[-1])["val_top1"]
 
         clock.validate(top1)
 
-    session.Session.assess = assess_off_the_clock
+    Validator.validate = assess_off_the_clock
     run_recipe(recipe)
     return clock.curve
 

@@ -20,6 +20,7 @@ import swinvit
 from gpu.setting import DEVICE, GPU, metrics_of
 from gpu.turns import compile_our_blocks, wait_for_turn, wait_once_compiled
 from swinvit.data.corpus import open_corpus
+from swinvit.optim.schedule import learning_rate
 from swinvit.parallel.inference import Runner, accuracy
 from swinvit.parallel.ranks import join
 from swinvit.processes import usable_cores
@@ -114,7 +115,7 @@ def by_timm(work, name, epochs):
     losses, began = [], math.nan
     for done, (images, labels) in enumerate(_timm_loader(corpus), 1):
         for group in optimizer.param_groups:
-            group["lr"] = corpus.schedule.lr(done - 1)
+            group["lr"] = learning_rate(corpus.timeline, done - 1)
         with torch.autocast(DEVICE.type, torch.bfloat16):
             logits = forward(images.contiguous(memory_format=torch.channels_last))
             loss = torch.nn.functional.cross_entropy(logits, labels, label_smoothing=recipe.train.label_smoothing)

@@ -15,10 +15,11 @@ from gpu.setting import CLASSES, DEVICE, GPU, blank_objective, metrics_of, recip
 from gpu.turns import compile_our_blocks, free_memory, random_batch, wait_for_turn, wait_once_compiled
 from swinvit.data.corpus import open_corpus
 from swinvit.data.loading.loader import load_steps
-from swinvit.models.cost import TRAINING_FLOP_PER_MAC, macs
+from swinvit.models.cost import TRAINING_FLOP_PER_MAC
 from swinvit.parallel.hardware import device_name, peak_tflops
+from swinvit.parallel.layout import Layout
 from swinvit.train.launch import run_recipe
-from swinvit.train.memory import peak_bytes
+from swinvit.train.memory import MemoryEstimate
 
 LOOP_CORES = 12
 FED = 0.95  # of the bare step's rate
@@ -51,14 +52,15 @@ def _profile(step):
     return dict(spent.most_common(KERNELS_LISTED)) | {"all": spent.total()}
 
 
-def _measure(step, recipe, config):
+def _measure(step, recipe):
     _seconds_a_step(step, 2)
     count = max(2, round(ROUND_SECONDS / _seconds_a_step(step, 2)))
     _seconds_a_step(step, 2 * count)  # until the GPU has met its power limit
     rates = [recipe.train.batch_size / _seconds_a_step(step, count) for _ in range(ROUNDS)]
     figures = {"images/s": statistics.median(rates), "spread": 1 - min(rates) / max(rates)}
     if peak := peak_tflops(device_name(DEVICE)):
-        figures["MFU"] = figures["images/s"] * TRAINING_FLOP_PER_MAC * macs(config, config.image_size) / peak / 1e12
+        flop = TRAINING_FLOP_PER_MAC * blank_objective(recipe).macs(recipe.data.image_size)
+        figures["MFU"] = figures["images/s"] * flop / peak / 1e12
     if GPU:
         figures["peak GB"] = torch.cuda.max_memory_allocated() / 1e9
         figures["kernels"] = _profile(step)
@@ -87,7 +89,7 @@ def timm(work, name, batch, attention):
         torch.cuda.reset_peak_memory_stats()  # tuning its kernels took memory too
         step = _as_one_graph(step)
     wait_for_turn()
-    return _measure(step, recipe, config)
+    return _measure(step, recipe)
 
 
 def _train(recipe):
@@ -96,14 +98,9 @@ def _train(recipe):
         torch.cuda.reset_peak_memory_stats()
     run_recipe(recipe)
     records, parallel = metrics_of(recipe), recipe.parallel
-    planned = peak_bytes(
-        blank_objective(recipe),
-        recipe,
-        parallel.zero or 0,
-        1,
-        parallel.activation_checkpointing,
-        recipe.train.batch_size,
-    )
+    layout = Layout(parallel.zero or 0, False, "bf16", GPU)
+    estimate = MemoryEstimate(blank_objective(recipe), layout, 1, parallel.activation_checkpointing)
+    planned = estimate.peak(recipe.train.batch_size)
     return records, {"peak GB": records[-1]["memory_gb"], "planned GB": planned / 1e9}
 
 
@@ -121,9 +118,9 @@ def swinvit(work, name, batch, loop, *more):
     """The bare step, and if `loop` is given the real loop: on resized images too, if decoding holds it up."""
     recipe = _step_recipe(work, name, batch, *more)
     compile_our_blocks(recipe)
-    step, config = our_step(recipe, *random_batch(recipe, CLASSES), CLASSES, "bf16")
+    step, _ = our_step(recipe, *random_batch(recipe, CLASSES), CLASSES, "bf16")
     wait_for_turn()
-    figures = _measure(step, recipe, config)
+    figures = _measure(step, recipe)
     del step
     cores = sorted(os.sched_getaffinity(0))[:LOOP_CORES]
     for thread in psutil.Process().threads():

@@ -19,11 +19,19 @@ from torchvision.transforms import RandomResizedCrop
 from swinvit import load_recipe
 from swinvit.data.images import randaugment as ops
 from swinvit.data.images.augment import augment, draw_erasing, draw_mixing, erase, mix
-from swinvit.data.images.crops import CROP_DRAWS, random_box, training_crop
-from swinvit.data.images.decode import BadImage, decode, decode_box
+from swinvit.data.images.crops import CROP_DRAWS, Crop, random_box, training_crops
+from swinvit.data.images.decode import BadImage, decode, decode_boxes
 from swinvit.data.images.deep import FULL_RANGE, scaling_for
 from swinvit.data.randomness import uniform
 from swinvit.recipe.schema import Augment
+
+
+def decode_box(data, choose, size):
+    return decode_boxes(data, lambda height, width: [choose(height, width)], [size])[0]
+
+
+def training_crop(data, augment, draws, size):
+    return training_crops(data, [Crop(augment, draws, size)])[0]
 
 
 def difference(first, second):

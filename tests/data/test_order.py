@@ -102,14 +102,14 @@ def test_workers_do_not_change_the_batches_and_each_epoch_has_a_new_order(shapes
 def test_workers_that_run_ahead_never_overwrite_a_batch_that_is_still_to_be_copied(shapes):
     settings = ["train.batch_size=6", "train.steps=12", "ramp.stages=[{until: 0.5, image_size: 8}]"]
     corpus, copy_to = open_corpus(recipe_for(shapes / "packed", *settings)), PixelRing.copy_to
-    expected = [batch.pixels for batch in load_steps(corpus, range(6), range(12), 0, CPU)]
+    expected = [batch.views[0] for batch in load_steps(corpus, range(6), range(12), 0, CPU)]
 
     def slowly(*arguments):
         time.sleep(0.05)
         return copy_to(*arguments)
 
     with mock.patch.object(PixelRing, "copy_to", slowly):
-        got = [batch.pixels for batch in load_steps(corpus, range(6), range(12), 3, CPU)]
+        got = [batch.views[0] for batch in load_steps(corpus, range(6), range(12), 3, CPU)]
     torch.testing.assert_close(got, expected, atol=0, rtol=0)
 
 

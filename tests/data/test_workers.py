@@ -101,12 +101,12 @@ def test_seven_real_workers_share_one_lane_and_four_images_a_step(shapes, tmp_pa
     settings = ["train.batch_size=4", "data.lanes=1", "train.steps=100", "ramp.stages=[{until: 0.5, image_size: 8}]"]
     corpus = open_corpus(recipe_for(shapes / "packed", *settings))
     expected = list(loader.load_steps(corpus, range(4), range(2, 100), 0, CPU))
-    with decoders_of("training_crop", tmp_path / "log"):
+    with decoders_of("training_crops", tmp_path / "log"):
         got = list(loader.load_steps(corpus, range(4), range(2, 100), 7, CPU))
     work = Counter((tmp_path / "log").read_text().split()).values()
     assert len(work) == 7 and sum(work) == 98 * 4 and min(work) > 0.8 * max(work)
     assert np.array_equal([batch.rows for batch in got], corpus.order.batches(2, 98))
-    assert all(torch.equal(a.pixels, b.pixels) for a, b in zip(got, expected, strict=True))
+    assert all(torch.equal(a.views[0], b.views[0]) for a, b in zip(got, expected, strict=True))
 
 
 @pytest.mark.parametrize("batch_size", [3, 50, 500])

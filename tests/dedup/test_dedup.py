@@ -115,7 +115,7 @@ def test_the_lists_and_the_page(scene, tmp_path):
     recipe = swinvit.load_recipe(
         "tiny_vit", [f"data.train={scene}/corpus", f"data.exclude={tmp_path}/exclude.txt", "train.batch_size=2"]
     )
-    assert sorted(set(range(42)) - set(open_corpus(recipe).selection.kept)) == [0, 1, 2, 40]
+    assert sorted(set(range(42)) - set(open_corpus(recipe).selections[0].kept)) == [0, 1, 2, 40]
 
 
 def test_overruling_and_a_new_test_set_read_no_corpus_image_again(scene, photos, tmp_path):

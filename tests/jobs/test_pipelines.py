@@ -1,14 +1,13 @@
 import shlex
 
 import pytest
-from helpers import SMALL, cli, events, picture, write_images
+from helpers import SMALL, cli, events, picture, pipeline_stages, write_images
 
 from swinvit.errors import UserError
-from swinvit.jobs.pipeline import load_pipeline
 
 
 def test_values_stay_whole_arguments_and_a_sweep_pairs_its_stages():
-    _, stages = load_pipeline(
+    stages = pipeline_stages(
         "study_pooling", ["data=/a b/$(x) {0..1}.tar", "task=a=/1", "task=b=/2", "out=o", "settings=train.seed=1"]
     )
     assert [(stage.name, stage.after) for stage in stages] == [
@@ -18,8 +17,8 @@ def test_values_stay_whole_arguments_and_a_sweep_pairs_its_stages():
         ("transfer-mean", ["pretrain-mean"]),
         ("report", ["transfer-token", "transfer-mean"]),
     ]
-    assert {"data.train=/a b/$(x) {0..1}.tar", "model.pool=mean", "train.seed=1"} <= set(stages[1].arguments)
-    assert stages[2].arguments[2:4] == ["--task=a=/1", "--task=b=/2"] and stages[4].arguments[1:3] == [
+    assert {"data.train=/a b/$(x) {0..1}.tar", "model.pool=mean", "train.seed=1"} <= set(stages[1].command.words)
+    assert stages[2].command.words[2:4] == ["--task=a=/1", "--task=b=/2"] and stages[4].command.words[1:3] == [
         "o/token",
         "o/mean",
     ]
@@ -38,7 +37,7 @@ def test_values_stay_whole_arguments_and_a_sweep_pairs_its_stages():
 def test_a_bad_pipeline_is_refused(tmp_path, text, message):
     (tmp_path / "p.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
-        load_pipeline(str(tmp_path / "p.yaml"), [])
+        pipeline_stages(str(tmp_path / "p.yaml"), [])
 
 
 def test_what_is_done_is_skipped_and_what_is_outdated_is_redone(tmp_path):

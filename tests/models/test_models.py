@@ -11,13 +11,13 @@ from readers import SWIN_T, VIT_TI
 import swinvit
 from swinvit.data.images.crops import evaluation_crop
 from swinvit.data.images.normalization import normalize
+from swinvit.data.loading.batches import Labels
 from swinvit.errors import UserError
 from swinvit.models.adapt import adapt
 from swinvit.models.attention import Attention
-from swinvit.models.catalog import named_config
-from swinvit.models.cost import macs
+from swinvit.models.encoder import Drops
 from swinvit.models.layers import Head
-from swinvit.objectives.contract import classification_loss
+from swinvit.objectives.classification import sigmoid_loss, softmax_loss
 
 PUBLISHED = {  # parameters, GMAC
     "vit_tiny_patch16_224": (5_717_416, 1.26),
@@ -47,8 +47,9 @@ def randomized(model):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_sizes_equal_the_published(name):
     with torch.device("meta"):
-        assert sum(weight.numel() for weight in swinvit.create_model(name).parameters()) == PUBLISHED[name][0]
-    assert macs(named_config(name), 224) / 1e9 == pytest.approx(PUBLISHED[name][1], rel=0.01)
+        model = swinvit.create_model(name)
+    assert sum(weight.numel() for weight in model.parameters()) == PUBLISHED[name][0]
+    assert model.macs(224) / 1e9 == pytest.approx(PUBLISHED[name][1], rel=0.01)
 
 
 @pytest.mark.parametrize("size", ["tiny", "small", "base", "large"])
@@ -143,10 +144,10 @@ def test_attention_matches_torchs(cross):
 def test_drop_path_follows_the_draws_and_keeps_the_mean():
     model = swinvit.create_model("vit_tiny_patch8_32", 7, dim=24, depth=3, drop_path=0.5)
     model.skips_dropped = False
-    factors = torch.stack([attention.factors for attention, _ in model.paths(torch.empty(20_000, 0), None)])
+    factors = torch.stack([attention.factors for attention, _ in model.drop_paths(torch.empty(20_000, 0), Drops())])
     torch.testing.assert_close((factors == 0).float().mean(1), torch.tensor([0, 0.25, 0.5]), atol=0.02, rtol=0)
     torch.testing.assert_close(factors.mean(1), torch.ones(3), atol=0.03, rtol=0)
-    assert model.eval().paths(torch.empty(2, 0), None) == [(None, None)] * 3
+    assert model.eval().drop_paths(torch.empty(2, 0), Drops()) == [(None, None)] * 3
 
 
 @pytest.mark.parametrize("name", ["vit_tiny_patch8_32", "swin_tiny_patch4_window4_32"])
@@ -157,7 +158,7 @@ def test_skipping_dropped_samples_saves_work_and_changes_nothing(name):
     images, draws = torch.randn(4, 3, 32, 32), torch.rand(4, model.branches).numpy()
     for model.skips_dropped in (False, True):
         with FlopCounterMode(display=False) as counter:
-            logits = model(images, draws)
+            logits = model(images, Drops(draws))
         results.append((counter.get_total_flops(), logits, torch.autograd.grad(logits.sum(), list(model.parameters()))))
     assert results[1][0] < 0.8 * results[0][0]
     torch.testing.assert_close(results[0][1:], results[1][1:], atol=1e-3, rtol=1e-3)
@@ -173,9 +174,9 @@ def test_sparse_losses_equal_torchs_on_dense_targets(smoothing):
     logits, labels, weights = 5 * torch.randn(6, 9), torch.randint(9, (6, 3)), torch.rand(6, 3).softmax(1)
     dense = torch.zeros(6, 9).scatter_add_(1, labels, weights)
     expected = F.cross_entropy(logits, dense, label_smoothing=smoothing, reduction="none")
-    torch.testing.assert_close(classification_loss(logits, labels, weights, False, smoothing), expected)
+    torch.testing.assert_close(softmax_loss(logits, Labels(labels, weights), smoothing), expected)
     expected = F.binary_cross_entropy_with_logits(logits, dense * (1 - smoothing) + smoothing / 9, reduction="none")
-    torch.testing.assert_close(classification_loss(logits, labels, weights, True, smoothing), expected.sum(1))
+    torch.testing.assert_close(sigmoid_loss(logits, Labels(labels, weights), smoothing), expected.sum(1))
 
 
 @torch.no_grad()

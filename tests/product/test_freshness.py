@@ -17,9 +17,11 @@ from readers import contents
 from shard_server import ShardServer
 
 import swinvit
+from swinvit.data.fields import Fields
 from swinvit.data.shards import contents as contents_module
 from swinvit.data.shards.reader import Reader
-from swinvit.data.sources.opening import open_dataset
+from swinvit.data.sources.layouts.finding import find_source
+from swinvit.data.sources.opening import open_dataset, open_source
 from swinvit.dedup import fingerprint
 from swinvit.errors import UserError
 from swinvit.jobs import scheduled
@@ -278,7 +280,7 @@ def test_a_replaced_remote_shard_is_read_anew_or_refused(server, tmp_path, how):
     same_size_shard(shard, 10)
     assert contents(address) == contents(shard)
     with pytest.raises(UserError, match="has changed since it was indexed"):
-        open_dataset(address, index=str(tmp_path / "index"))
+        open_source(find_source(address, "train", Fields()), tmp_path / "index")
     shutil.rmtree(next(tmp_path.glob("swinvit-shards-*")))
     with pytest.raises(UserError, match="has changed since it was indexed"):  # under a running job
         Reader(opened).read(np.arange(4))

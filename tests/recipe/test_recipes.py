@@ -4,13 +4,12 @@ import sys
 import pytest
 import torch
 import yaml
-from helpers import ROOT, call, cli, small, train
+from helpers import ROOT, call, cli, pipeline_stages, small, train
 from hypothesis import given
 from hypothesis import strategies as st
 
 from swinvit import load_recipe
 from swinvit.errors import UserError
-from swinvit.jobs.pipeline import load_pipeline
 from swinvit.optim.schedule import learning_rate
 from swinvit.recipe.documents import parse_yaml
 from swinvit.recipe.timeline import Timeline
@@ -32,12 +31,12 @@ def test_every_shipped_recipe_builds(path, hub):
 @pytest.mark.parametrize("path", sorted((ROOT / "pipelines").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_pipeline_has_valid_stages(path):
     needed = [f"{name}=a=b" for name, value in yaml.safe_load(path.read_text())["variables"].items() if value is None]
-    stages = load_pipeline(path.stem, needed)[1]
-    recipes = [load_recipe(s.arguments[1], s.arguments[2:]) for s in stages if s.arguments[0] == "pretrain"]
+    stages = pipeline_stages(path.stem, needed)
+    recipes = [load_recipe(s.command.words[1], s.command.words[2:]) for s in stages if s.command.words[0] == "pretrain"]
     for recipe in recipes:
         with torch.device("meta"):
             build_objective(recipe, ["a", "b"])
-    assert len({recipe.run.dir for recipe in recipes}) == len(recipes) > 0 and stages[-1].arguments[0] == "report"
+    assert len({recipe.run.dir for recipe in recipes}) == len(recipes) > 0 and stages[-1].command.words[0] == "report"
 
 
 def test_inheritance_and_overrides(tmp_path):

@@ -15,6 +15,7 @@ from swinvit.files import write_json
 from swinvit.jobs.pretraining import pretrain
 from swinvit.report import analysis, plots
 from swinvit.report.table import Run
+from swinvit.runs.provenance import Origin
 from swinvit.transfer.names import VTAB
 
 
@@ -61,7 +62,7 @@ def studied(name, accuracy, flop=1e9, validation=(), **settings):
     entry = {"protocol": "linear", "setting": "", "task": "t", "mean": accuracy, "std": 0.01, "origin": origin}
     entry["written"] = 0
     keys = {"model.init": None, "model.name": settings.get("model", "vit_a"), "data.fraction": settings.get("fraction")}
-    return Run(name, [entry], 10, origin, keys, validation=list(validation))
+    return Run(name, [entry], 10, Origin(**origin), keys, validation=list(validation))
 
 
 def curves(runs):

@@ -85,6 +85,17 @@ def call(*arguments, statuses=(0, 1)):
     return json.loads(result.stdout) if "--json" in arguments else result
 
 
+def pipeline_stages(name, assignments):
+    import typer
+
+    from swinvit.cli import app
+    from swinvit.cli.parsing import parse_command
+    from swinvit.jobs.pipeline import load_pipeline
+
+    context = typer.Context(typer.main.get_command(app))
+    return load_pipeline(name, assignments, lambda words: parse_command(context, words))[1]
+
+
 def train(recipe, overrides):
     from swinvit import load_recipe
     from swinvit.train.launch import run_recipe

@@ -15,10 +15,13 @@ import torch
 from helpers import ROOT, call, events, series, small, train, unavailable, write_images
 
 import swinvit
+from swinvit.data.loading.batches import BatchMaker
 from swinvit.errors import UserError
 from swinvit.jobs.plan import Cluster, step_seconds
-from swinvit.objectives.contract import Classification, Objective
+from swinvit.objectives.classification import Softmax
 from swinvit.parallel import hardware, tf32
+from swinvit.parallel.backend import ModelSize
+from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 from swinvit.train import compiling, micro_batch
 from swinvit.train.building import build_objective
@@ -42,13 +45,13 @@ def as_a_gpu(monkeypatch):
 
 def watching_forward(watch):
     """`watch` is given the objective, its images, and whether this is a trial, whose images are blank."""
-    forward = Classification.forward
+    forward = Softmax.forward
 
-    def watched(self, images, *more):
-        watch(self, images, not images.any())
-        return forward(self, images, *more)
+    def watched(self, batch):
+        watch(self, batch.images, not batch.images.any())
+        return forward(self, batch)
 
-    return mock.patch.object(Classification, "forward", watched)
+    return mock.patch.object(Softmax, "forward", watched)
 
 
 def running_out_above(trial, step):
@@ -111,17 +114,17 @@ def test_when_nothing_fits_or_the_size_was_given_the_remedy_is_named(shapes, tmp
 
 
 def test_the_next_steps_inputs_are_made_before_this_steps_backward_pass(shapes, tmp_path):
-    order, inputs, backward = [], Objective.inputs, torch.Tensor.backward
+    order, make, backward = [], BatchMaker.make, torch.Tensor.backward
 
-    def making(self, corpus, batch):
-        order.append(f"inputs {batch.step}")
-        return inputs(self, corpus, batch)
+    def making(self, decoded, step, *arguments, **options):
+        order.append(f"inputs {step}")
+        return make(self, decoded, step, *arguments, **options)
 
     def going_back(self, *arguments, **options):
         order.append("backward")
         return backward(self, *arguments, **options)
 
-    with mock.patch.object(Objective, "inputs", making), mock.patch.object(torch.Tensor, "backward", going_back):
+    with mock.patch.object(BatchMaker, "make", making), mock.patch.object(torch.Tensor, "backward", going_back):
         short_run(shapes, tmp_path, "train.steps=2")
     assert order == ["inputs 0", "inputs 1", "backward", "backward"]
 
@@ -133,7 +136,11 @@ def test_auto_falls_back_with_the_reason_when_a_real_compiler_lacks_a_header(tmp
         'exec g++ "$@"\n'
     )
     compiler.chmod(0o755)
-    variables = {"CXX": str(compiler), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "PYTHONPATH": f"{ROOT}:{ROOT}/tests"}
+    variables = {
+        "CXX": str(compiler),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+        "PYTHONPATH": f"{ROOT}:{ROOT}/tests/train:{ROOT}/tests/support",
+    }
     script = "import test_device_choices as tests; tests.print_the_choice_on_a_gpu()"
     result = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True)
     compiled, (sentence,) = json.loads(result.stdout)
@@ -144,7 +151,7 @@ def test_auto_falls_back_with_the_reason_when_a_real_compiler_lacks_a_header(tmp
 def print_the_choice_on_a_gpu():
     recipe, choices, sample = swinvit.load_recipe("tiny_vit"), Choices(), compiling._compile_sample
     with mock.patch.object(compiling, "_compile_sample", lambda device: sample(torch.device("cpu"))):
-        compiled = compiling.should_compile(build_objective(recipe, ["a", "b"]), recipe, Ranks(device=GPU), choices)
+        compiled = compiling.should_compile(build_objective(recipe, ["a", "b"]), Ranks(device=GPU), choices)
     print(json.dumps([compiled, choices.fallbacks]))
 
 
@@ -190,7 +197,7 @@ def test_a_cudnn_that_is_loaded_in_place_of_torchs_own_is_named(tmp_path):
     (library,) = own.glob("libcudnn.so.*")
     variables = {"LD_PRELOAD": shutil.copy(library, tmp_path), "LD_LIBRARY_PATH": str(own)}
     script = (
-        "import torch; from swinvit.train import hardware, ranks;"
+        "import torch; from swinvit.parallel import hardware, ranks;"
         "print(*hardware.cudnn_warnings(ranks.Ranks(device=torch.device('cuda')), ['n1']))"
     )
     result = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True)
@@ -199,7 +206,8 @@ def test_a_cudnn_that_is_loaded_in_place_of_torchs_own_is_named(tmp_path):
 
 def test_plan_counts_muons_all_gather(shapes):
     cluster, parameters = Cluster(gpus=32, network_gb_s=25), 302_000_000
-    adamw, muon = (step_seconds(parameters, 1.0, 0, 1, cluster, matrices) for matrices in (0, parameters))
+    sizes = [ModelSize(parameters, 0, 0, muon=matrices) for matrices in (0, parameters)]
+    adamw, muon = (step_seconds(size, 1.0, Layout(0, False, "bf16", True), cluster) for size in sizes)
     assert muon - adamw == pytest.approx(2 * parameters * 31 / 32 / 25e9)
 
     def planned(optimizer):

@@ -2,31 +2,36 @@
 
 import copy
 import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
+import timm
 import torch
 import torch.nn.functional as F
 from helpers import EVERYTHING_ON, call, cli, events, last_checkpoint, series, small, train
 from readers import assert_exports_agree
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import swinvit
+from swinvit.data.loading.batches import BatchMaker, Labels, largest_batch
+from swinvit.data.needs import Needs
 from swinvit.errors import UserError
 from swinvit.models.layers import Block
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
-from swinvit.train.memory import peak_bytes, read_ahead_bytes
+from swinvit.train.memory import MemoryEstimate
 from swinvit.train.preparing import Prepared
 
 CLASSES = [f"class{label}" for label in range(5)]
 
 
-def engine_for(objective, recipe, precision):
+def engine_for(objective, precision):
     layout = Layout(0, False, precision, False)
-    return Engine(Prepared(objective, recipe, layout, Ranks()), recipe, layout, Ranks())
+    return Engine(Prepared(objective, layout, Ranks()), layout, Ranks())
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd", "muon", "muon_all"])
@@ -74,6 +79,20 @@ def test_the_loop_equals_a_plain_torch_one(shapes, tmp_path, name):
     assert (scores["n"], scores["top1"]) == (25, series(tmp_path, "val_top1")[10])
 
 
+def assert_the_heads_gradient_is_timms(recipe, run):
+    """A zero head gives the same loss on any backbone, but its gradient is made of the backbone's features."""
+    model = timm.create_model(f"local-dir:{run / 'timm'}", pretrained=True).requires_grad_(False)
+    model.head.weight.requires_grad_()
+    momentum = 0
+    for (images, targets), norm in zip(swinvit.train_batches(recipe), series(run, "grad_norm").values(), strict=True):
+        dense = targets if targets.ndim == 2 else F.one_hot(targets, model.num_classes).float()
+        loss = F.binary_cross_entropy_with_logits(model(images), dense, reduction="sum") / len(images)
+        (gradient,) = torch.autograd.grad(loss, model.head.weight)  # the warm-up has hardly moved the weights
+        momentum = 0.9 * momentum + 0.1 * gradient / max(1, norm)
+    with safe_open(last_checkpoint(run) / "moment1.safetensors", "pt") as stored:
+        assert (stored.get_tensor("head.weight") - momentum).norm() < 0.01 * momentum.norm()
+
+
 def test_two_steps_of_the_flagship(real, tmp_path):
     overrides = [
         f"data.train={real('photos')}",
@@ -81,12 +100,15 @@ def test_two_steps_of_the_flagship(real, tmp_path):
         "train.steps=2",
         "train.batch_size=2",
         "train.compile=false",
+        "model.dropout=0",
+        "model.drop_path=0",
     ]
     cli("pretrain", "vit_l16_21k", *overrides, "run.log_every=1", f"run.dir={tmp_path}")
     assert events(tmp_path, "started")[0]["engine"] == "ZeRO-1"
     assert series(tmp_path)[1] == pytest.approx(10 + 250 * F.softplus(torch.tensor(-10.0)).item(), abs=1e-4)
     for library in ("timm", "transformers"):
         call("export", tmp_path, tmp_path / library, "--format", library)
+    assert_the_heads_gradient_is_timms(swinvit.load_recipe("vit_l16_21k", overrides), tmp_path)
     assert_exports_agree({tmp_path / library: tmp_path for library in ("timm", "transformers")}, tmp_path)
     for large in tmp_path.rglob("*.safetensors"):
         large.unlink()
@@ -95,42 +117,36 @@ def test_two_steps_of_the_flagship(real, tmp_path):
 def test_no_value_is_read_back_on_a_step_that_does_not_log(shapes, tmp_path):
     """On the meta device any read raises, where on a GPU it would only wait."""
     from swinvit.data.corpus import open_corpus
-    from swinvit.data.loading.batches import make_batch
     from swinvit.data.loading.loader import load_steps
 
     meta, share = torch.device("meta"), range(16)
     more = [*EVERYTHING_ON, "optim.name=muon", "ramp.stages=[{until: 0.9, patch_drop: 0.5}]"]
     recipe = swinvit.load_recipe("tiny_vit", small("tiny_vit", shapes / "packed", tmp_path, *more))
     corpus, objective = open_corpus(recipe), build_objective(recipe, CLASSES)
-    engine = engine_for(objective, recipe, "fp32")
+    engine = engine_for(objective, "fp32")
     on_meta = copy.deepcopy(engine.prepared.blank).to(meta)
+    maker = BatchMaker(corpus)
     reads = ["item", "tolist", "__bool__", "__float__", "__int__", "numpy", "cpu"]
     for step, decoded in enumerate(load_steps(corpus, share, range(8), 0, torch.device("cpu"))):
-        on_meta(
-            *on_meta.inputs(
-                corpus, make_batch(corpus, decoded._replace(pixels=decoded.pixels.to(meta)), step, share, share)
-            )
-        ).backward()
-        inputs = objective.inputs(corpus, make_batch(corpus, decoded, step, share, share))
+        on_meta(maker.make(decoded._replace(views=[decoded.views[0].to(meta)]), step, share, share)).sum().backward()
+        batch = maker.make(decoded, step, share, share)
         with mock.patch.multiple(torch.Tensor, **dict.fromkeys(reads, mock.Mock(side_effect=AssertionError("a read")))):
-            loss, _ = engine.update([(inputs, True)], 1e-3)
-    assert loss.isfinite()
+            result = engine.update([batch], 1e-3)
+    assert result.loss.isfinite()
 
 
 def test_fp16_lowers_its_scale_until_the_gradient_fits_and_then_follows_fp32(shapes, tmp_path):
     recipe = swinvit.load_recipe(
         "tiny_vit", small("tiny_vit", shapes, tmp_path, "optim.name=sgd", "train.batch_size=1")
     )
-    inputs = torch.randn(8, 3, 32, 32), None, None, torch.zeros(8, 1, dtype=torch.long), torch.ones(8, 1)
-    engines = [engine_for(build_objective(recipe, CLASSES), recipe, p) for p in ("fp16", "fp32")]
-    norms = [engines[0].update([(inputs, True)], 0.01)[1] for _ in range(8)]
-    guard = engines[0].guard.read()
-    assert (
-        guard["skipped"] >= 2
-        and guard["loss_scale"] == 2 ** (16 - guard["skipped"])
-        and guard["most_skipped_in_a_row"] == 0
-    )
-    expected = [engines[1].update([(inputs, True)], 0.01)[1] for _ in range(8 - int(guard["skipped"]))]
+    labels = Labels(torch.zeros(8, 1, dtype=torch.long), torch.ones(8, 1))
+    blank = largest_batch(Needs(), 8, 32, torch.device("cpu"))
+    batch = replace(blank, views=[torch.randn(8, 3, 32, 32)], labels=labels, counts=True)
+    half, full = (engine_for(build_objective(recipe, CLASSES), precision) for precision in ("fp16", "fp32"))
+    norms = [half.update([batch], 0.01).gradient_norm for _ in range(8)]
+    state = half.scaler.read()
+    assert state.skipped >= 2 and state.loss_scale == 2 ** (16 - state.skipped) and state.most_skipped_in_a_row == 0
+    expected = [full.update([batch], 0.01).gradient_norm for _ in range(8 - int(state.skipped))]
     torch.testing.assert_close([norm for norm in norms if norm.isfinite()], expected, rtol=0.01, atol=0)
 
 
@@ -139,18 +155,18 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(checkpointing):
     from torch._subclasses import FakeTensorMode
     from torch.distributed._tools.mem_tracker import MemTracker
 
-    from swinvit.models.cost import activation_bytes
+    from swinvit.models.cost import Storage
     from swinvit.parallel.blocks import checkpoint_blocks
 
     with FakeTensorMode():
         model, tracker = swinvit.create_model("vit_small_patch16_224"), MemTracker()
-        checkpoint_blocks(model, checkpointing)
+        checkpoint_blocks(model.all_blocks(), checkpointing)
         with tracker:
             with torch.autocast("cpu", torch.bfloat16):
                 loss = model(torch.empty(512, 3, 224, 224)).sum()
             loss.backward()
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    assert 512 * activation_bytes(model.config, 224, True, checkpointing) == pytest.approx(peak, rel=0.2)
+    assert 512 * model.activation_bytes(224, Storage(True, checkpointing)) == pytest.approx(peak, rel=0.2)
 
 
 def test_compiled_blocks_give_the_same_losses(shapes, tmp_path):
@@ -167,8 +183,8 @@ def test_a_profile_and_mfu_on_request(shapes, tmp_path):
         small("tiny_vit", shapes / "packed", tmp_path, "train.steps=6", "run.profile_at=2", "run.peak_tflops=0.1"),
     )
     trace = json.loads((tmp_path / "profile" / "step-2.json").read_text())
-    assert sum(event.get("name") == "Optimizer.step#Update.step" for event in trace["traceEvents"]) == 3
-    flop = swinvit.load_model(tmp_path).card.origin["flop"] / 6 / 16
+    assert sum(event.get("name") == "Optimizer.step#Optimizer.step" for event in trace["traceEvents"]) == 3
+    flop = swinvit.load_model(tmp_path).card.origin.flop / 6 / 16
     assert series(tmp_path, "mfu")[6] == pytest.approx(series(tmp_path, "images_per_s")[6] * flop / 0.1e12)
 
 
@@ -190,11 +206,11 @@ def test_a_timm_resnet_trains_in_the_same_loop(shapes, tmp_path):
 def test_under_bf16_every_block_is_given_the_residual_precision_that_the_recipe_asks_for(name, fp32_residual):
     recipe = swinvit.load_recipe(name, [f"train.fp32_residual={fp32_residual}", "model.drop_path=0.1"])
     objective, seen = build_objective(recipe, CLASSES), set()
-    engine = engine_for(objective, recipe, "bf16")
+    engine = engine_for(objective, "bf16")
     for block in objective.modules():
         if isinstance(block, Block):
             block.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
-    engine.update([(objective.largest_inputs(2, 64, torch.device("cpu")), True)], 1e-3)
+    engine.update([largest_batch(Needs(), 2, 64, torch.device("cpu"))], 1e-3)
     assert seen == {torch.float32 if fp32_residual else torch.bfloat16}
 
 
@@ -212,7 +228,8 @@ def test_plans_memory_is_near_the_peaks_measured_on_an_h100(name, batch, zero, m
     recipe = swinvit.load_recipe(name, [f"train.batch_size={batch}"])
     with torch.device("meta"):
         objective = build_objective(recipe, [""] * 21_841)
-    planned = peak_bytes(objective, recipe, zero, 1, 0, batch) - read_ahead_bytes(recipe, batch, batch)
+    estimate = MemoryEstimate(objective, Layout(zero, False, "bf16", True), 1, 0)
+    planned = estimate.peak(batch) - estimate.read_ahead(batch)
     assert planned / 1e9 == pytest.approx(measured_gb, rel=0.05)
 
 

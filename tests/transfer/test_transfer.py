@@ -24,9 +24,11 @@ from swinvit.jobs import scheduled
 from swinvit.models.card import Card
 from swinvit.models.vit import ViT
 from swinvit.recipe.preprocessing import Preprocessing
+from swinvit.runs.provenance import Origin
 from swinvit.transfer import names, probes
 from swinvit.transfer.finetune import Finetuning
 from swinvit.transfer.guarding import guarded_images
+from swinvit.transfer.options import Options
 from swinvit.transfer.tasks import open_tasks
 
 pytestmark = pytest.mark.xdist_group("transfer")
@@ -171,9 +173,9 @@ def test_the_published_rules(task, tmp_path):
             swinvit.create_model(model).config,
             Preprocessing(224, (0.5,) * 3, (0.5,) * 3),
             None,
-            {"weights": "w", "checksum": ""},
+            Origin(weights="w", checksum=""),
         )
-        job = Finetuning.of(open_tasks([f"{task_name}={folder}"])[0], card, name, [], [], tmp_path, None)
+        job = Finetuning.of(open_tasks([f"{task_name}={folder}"])[0], card, name, Options(), tmp_path, None)
         return job.recipe, job.rates
 
     folder = vtab_folder(tmp_path / "vtab", task / "train")
