@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import swinvit
+from swinvit.data.loading.batches import largest_batch
+from swinvit.data.needs import Needs
 from swinvit.jobs.plan import Cluster, step_seconds
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import join

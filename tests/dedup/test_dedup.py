@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import ROOT, call, small, train, write_tar
+from helpers import ROOT, call, packaged_photos, small, train, write_tar
 from PIL import Image
 from readers import rendered
 
@@ -45,6 +45,13 @@ def test_each_edit_is_found_in_both_directions_and_nothing_else_is(photos, edit)
     edited = [encoded(EDITS[edit](Image.open(io.BytesIO(data)).convert("RGB"), chance)) for data in originals[:30]]
     for found in (copies(originals, edited), copies(edited, originals)):
         assert len(found) >= 27 and all(a == b for a, b in found)
+
+
+def test_edits_of_the_photos_that_every_contributor_has_are_found():
+    chance, originals = random.Random(0), [Image.open(path).convert("RGB") for path in packaged_photos()]
+    edited = [encoded(edit(image, chance)) for edit in EDITS.values() for image in originals]
+    found = copies(edited, list(map(encoded, originals)))
+    assert len(found) >= 0.9 * len(edited) and all(copy % len(originals) == source for copy, source in found)
 
 
 def test_different_blank_and_two_tone_images_and_shapes_on_white_do_not_match():

@@ -5,6 +5,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from helpers import packaged_photos
 from PIL import Image
 from readers import SWIN_T, VIT_TI
 
@@ -32,8 +33,8 @@ PUBLISHED = {  # parameters, GMAC
 }
 
 
-def photos(real, inputs, count=2):
-    paths = sorted(real("photos").glob("*/*"))[:: 250 // count][:count]
+def photos(inputs, count=2, paths=None):
+    paths = (paths or packaged_photos())[:count]
     pixels = torch.stack([torch.tensor(evaluation_crop(path.read_bytes(), inputs)) for path in paths])
     return normalize(pixels, inputs.mean, inputs.std), paths
 
@@ -61,10 +62,10 @@ def test_patch_32_has_timms_tensors(size):
 
 
 @pytest.mark.parametrize("repo", [VIT_TI, SWIN_T])
-def test_logits_and_gradients_match_timm(real, hub, repo):
+def test_logits_and_gradients_match_timm(hub, repo):
     ours = swinvit.load_model(hub(repo))
     theirs = timm.create_model(f"hf-hub:{repo}", pretrained=True).eval()
-    images, _ = photos(real, ours.card.preprocessing)
+    images, _ = photos(ours.card.preprocessing)
     logits = [model(images) for model in (ours, theirs)]
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
     for side in logits:
@@ -75,19 +76,19 @@ def test_logits_and_gradients_match_timm(real, hub, repo):
 
 @torch.no_grad()
 @pytest.mark.parametrize("repo", ["google/vit-base-patch16-224", "microsoft/swin-tiny-patch4-window7-224"])
-def test_logits_and_preprocessing_match_transformers(real, hub, repo):
+def test_logits_and_preprocessing_match_transformers(hub, repo):
     ours = swinvit.load_model(hub(repo))
     theirs = transformers.AutoModelForImageClassification.from_pretrained(repo).eval()
-    images, paths = photos(real, ours.card.preprocessing)
+    images, paths = photos(ours.card.preprocessing)
     torch.testing.assert_close(ours(images), theirs(images).logits, atol=1e-4, rtol=0)
     prepared = transformers.AutoImageProcessor.from_pretrained(repo)(Image.open(paths[0]), return_tensors="pt")
     assert (prepared.pixel_values[0] - images[0]).abs().mean() < 0.002
 
 
 @torch.no_grad()
-def test_googles_21k_pooler_is_the_pre_logits_layer(real, hub):
+def test_googles_21k_pooler_is_the_pre_logits_layer(hub):
     ours = swinvit.load_model(hub(repo := "google/vit-base-patch16-224-in21k"))
-    images, _ = photos(real, ours.card.preprocessing, 1)
+    images, _ = photos(ours.card.preprocessing, 1)
     theirs = transformers.AutoModel.from_pretrained(repo).eval()
     torch.testing.assert_close(ours.features(images), theirs(images).pooler_output, atol=1e-4, rtol=0)
 
@@ -189,7 +190,7 @@ def test_swin_moves_to_another_size_and_window(real, hub, size, window):
     model = adapt(source, names, names, image_size=size, window=window).eval()
     assert model.state_dict().keys() == source.state_dict().keys()
     assert model.layers[0].blocks[0].attn.relative_position_bias_table.shape == ((2 * window - 1) ** 2, 3)
-    images, _ = photos(real, replace(source.card.preprocessing, size=size), 1)
+    images, _ = photos(replace(source.card.preprocessing, size=size), 1, sorted(real("photos").glob("*/*")))
     assert model(images).argmax() == 0  # the first photo is a tench
 
 

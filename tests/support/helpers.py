@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tarfile
 import time
+from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,14 @@ def picture(seed, label=0, size=(48, 40), kind="JPEG"):
     file = io.BytesIO()
     Image.fromarray(coarse.astype(np.uint8)).resize(size, Image.Resampling.BICUBIC).save(file, kind)
     return file.getvalue()
+
+
+def packaged_photos():
+    """Those that come with scikit-learn and scikit-image, so that every contributor has them."""
+    learn = files("sklearn.datasets.images")
+    names = ["astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg", "motorcycle_left.png", "camera.png"]
+    names += ["coins.png", "ihc.png"]
+    return [learn / "china.jpg", learn / "flower.jpg", *(files("skimage.data") / name for name in names)]
 
 
 def write_images(folder, classes, each, seed=0):
