@@ -165,7 +165,7 @@ def csv_rows(runs: Sequence[Run]) -> list[list[Any]]:
                         *line,
                         "done",
                         *values,
-                        *map(entry["origin"].get, about),
+                        *map(entry["origin"].to_json().get, about),
                         test.get("data"),
                         test.get("fingerprint"),
                     ]

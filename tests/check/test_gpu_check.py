@@ -30,7 +30,7 @@ WITH_FAULTS = """
 import os, signal, sys, time
 from pathlib import Path
 from swinvit.check import case_process, parts, training
-from swinvit.train.muon import Orthogonalizer
+from swinvit.optim.muon import Orthogonalizer
 
 def on_rank_1(fault):
     return lambda work: fault() if os.environ["RANK"] == "1" else {}

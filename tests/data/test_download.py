@@ -252,7 +252,7 @@ def test_waiting_threads_do_not_keep_a_process_alive(server, tmp_path, fault):
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from swinvit.data.cache import ShardCache
+from swinvit.data.remote.cache import ShardCache
 from swinvit.data.dataset import Shard
 
 pool = ThreadPoolExecutor(2)

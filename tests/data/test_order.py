@@ -79,7 +79,7 @@ def test_the_reader_makes_few_long_reads(ranks):
 @pytest.mark.parametrize("sizes", [(7, 50, 1), (58,)])
 def test_uneven_shards_on_four_ranks_with_two_workers(tmp_path, sizes):
     for number, (start, size) in enumerate(zip(np.cumsum((0, *sizes)), sizes)):
-        write_tar(tmp_path / f"s-{number}.tar", labelled(range(start, start + size), classes=1))
+        write_tar(tmp_path / f"s-{number}.tar", labelled(range(start, start + size), classes=2))
     corpus = open_corpus(recipe_for(tmp_path, "train.batch_size=8"))
     by_rank = [list(load_steps(corpus, share, range(7), 2, CPU)) for share in split_evenly(range(8), 4)]
     rows = np.hstack([[batch.rows for batch in batches] for batches in by_rank])

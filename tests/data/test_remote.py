@@ -26,7 +26,7 @@ def shards(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for number in range(4):
-        write_tar(tmp_path / "served" / f"s-{number}.tar", labelled(range(12 * number, 12 * number + 12), classes=1))
+        write_tar(tmp_path / "served" / f"s-{number}.tar", labelled(range(12 * number, 12 * number + 12), classes=2))
     return tmp_path / "served"
 
 

@@ -167,7 +167,7 @@ def test_accuracy_on_the_full_and_the_clean_test_set(scene, shapes, tmp_path):
     later = [f"data.exclude={tmp_path}/exclude.txt", f"run.branch_from={tmp_path}/leaky", "train.steps=4"]
     for stop in (["run.stop_at=3"], []):
         train("tiny_vit", small("tiny_vit", scene / "corpus", tmp_path / "branch", *later, *stop))
-    assert swinvit.load_model(tmp_path / "branch").card.origin["clean_against"] == []
+    assert swinvit.load_model(tmp_path / "branch").card.origin.clean_against == []
     with pytest.raises(UserError, match="was made for other data"):
         train(
             "tiny_vit", small("tiny_vit", shapes / "packed", tmp_path / "other", f"data.exclude={tmp_path}/exclude.txt")

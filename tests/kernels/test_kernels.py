@@ -104,7 +104,14 @@ def test_kernels_are_used_only_after_their_check_and_work_compiled_and_checkpoin
         ("vit_tiny_patch16_224", {}, [], "fp32", True, []),
         ("vit_tiny_patch16_224", {"dropout": 0.1}, [], "bf16", True, ["Attention"]),
         ("vit_tiny_patch16_224", {"layer_scale": 0.1, "heads": 2}, [], "bf16", True, ["The MLP"]),
-        ("vit_tiny_patch16_512", {}, ["parallel.activation_checkpointing=selective"], "bf16", True, ["Layer norm"]),
+        (
+            "vit_tiny_patch16_512",
+            {},
+            ["data.image_size=512", "parallel.activation_checkpointing=selective"],
+            "bf16",
+            True,
+            ["Layer norm"],
+        ),
         ("vit_tiny_patch16_224", {"dim": 12, "attention_dropout": 0.1}, [], "bf16", True, ["Layer norm"]),
         ("swin_tiny_patch4_window7_224", {}, [], "fp32", False, ["Window attention"]),
         ("swin_tiny_patch4_window7_224", {}, ["train.fused_windows=false"], "bf16", True, ["Layer norm", "The MLP"]),
@@ -203,7 +210,7 @@ def test_a_compiled_block_is_one_graph_that_like_blocks_share(name, sizes, kinds
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    checkpoint_blocks(model, checkpointing)
+    checkpoint_blocks(model.all_blocks(), checkpointing)
     compile_blocks(model, counting)
     for _ in range(3):
         model(torch.randn(4, 3, 32, 32)).sum().backward()

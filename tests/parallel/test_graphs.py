@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import swinvit
+from swinvit.models.encoder import Drops
 from swinvit.parallel.graphs import Graphs, graph_obstacle
 from swinvit.parallel.layout import Layout
 
@@ -66,7 +67,7 @@ def test_replays_train_as_the_plain_model_does_over_micro_batches_and_a_change_o
     random, made_before = np.random.default_rng(0), TapeRecorder.made
     for size in (16, 16, 32, 32):
         for _ in range(2):
-            images, draws = torch.randn(batch, 3, size, size), random.random((batch, plain.branches))
+            images, draws = torch.randn(batch, 3, size, size), Drops(random.random((batch, plain.branches)))
             plain(images, draws).square().mean().backward()
             with graphs.one_pass(images.shape):
                 logits = replayed(images, draws)

@@ -23,7 +23,7 @@ import contextlib, io, json, os, sys, types
 import torch
 import torch.distributed as dist
 from swinvit.errors import Outage, UserError
-from swinvit.train import ranks
+from swinvit.parallel import ranks
 
 rank = int(os.environ["RANK"])
 dist.init_process_group("gloo")

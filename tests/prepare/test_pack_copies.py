@@ -179,7 +179,7 @@ def test_a_pack_that_is_really_killed_keeps_what_it_decompressed(tmp_path, numbe
     script = f"""
 import itertools, os
 from swinvit import cli
-from swinvit.data import gunzip, resumable
+from swinvit.data.remote import resumable; from swinvit.data.shards import gunzip
 
 def fatal(*arguments, calls=itertools.count(), inflate=gunzip._inflate_stretch):
     if next(calls) == 2:

@@ -58,11 +58,11 @@ def test_an_older_result_never_stands_in_for_a_missing_one(tmp_path):
 
 
 def studied(name, accuracy, flop=1e9, validation=(), **settings):
-    origin = {"step": 10, "flop": flop, "samples": 1000 * settings.get("fraction", 1)}
+    origin = Origin(step=10, flop=flop, samples=1000 * settings.get("fraction", 1))
     entry = {"protocol": "linear", "setting": "", "task": "t", "mean": accuracy, "std": 0.01, "origin": origin}
     entry["written"] = 0
     keys = {"model.init": None, "model.name": settings.get("model", "vit_a"), "data.fraction": settings.get("fraction")}
-    return Run(name, [entry], 10, Origin(**origin), keys, validation=list(validation))
+    return Run(name, [entry], 10, origin, keys, validation=list(validation))
 
 
 def curves(runs):
@@ -121,13 +121,13 @@ def test_even_attention_in_real_models():
     swin = swinvit.create_model("swin_tiny_patch4_window2_16", dim=24, depth=[2], heads=[3]).eval()
     for name, weight in [*vit.named_parameters(), *swin.named_parameters()]:
         weight.data *= "attn" not in name
-    distances, rollout = analysis.vit_attention(vit, torch.randn(1, 3, 16, 16))
+    of_vit, of_swin = (analysis.attention_of(each, each.insides(16), torch.randn(1, 3, 16, 16)) for each in (vit, swin))
     square = (2 + 2**0.5) / 4  # from a corner of a unit square to all four
-    torch.testing.assert_close(torch.stack(distances), torch.full((2, 3), 8 * square))
-    torch.testing.assert_close(rollout, torch.full((1, 2, 2), 0.75 / 5))
+    torch.testing.assert_close(torch.stack(of_vit.distances), torch.full((2, 3), 8 * square))
+    torch.testing.assert_close(of_vit.rollout, torch.full((1, 2, 2), 0.75 / 5))
     # Shifted: one whole window, four pairs along the edges and four lone corners.
     expected = torch.tensor([4 * square, 4 * (4 * square + 8 * 0.5) / 16])[:, None].expand(2, 3)
-    torch.testing.assert_close(torch.stack(analysis.swin_attention(swin, torch.randn(1, 3, 16, 16))), expected)
+    torch.testing.assert_close(torch.stack(of_swin.distances), expected)
 
 
 def test_vit_b_shows_what_the_paper_shows(real, hub, tmp_path):
@@ -146,8 +146,7 @@ def test_a_run_logs_the_figures(shapes, tmp_path):
     pretrain(
         swinvit.load_recipe(
             "tiny_swin", small("tiny_swin", shapes / "packed", tmp_path, "train.steps=2", "run.inspect_every=2")
-        ),
-        None,
+        )
     )
     tags = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tags()["images"]
     assert {"inspect/bias-stage2", "inspect/windows", "inspect/attention-distance"} <= set(tags)

@@ -147,8 +147,8 @@ def test_a_cool_down_branches_from_a_stable_run_as_if_it_had_been_planned(shapes
     train("tiny_vit", settings(shapes, tmp_path / "planned", *wsd, "train.steps=15"))
     assert tensor_files(tmp_path / "branch") == tensor_files(tmp_path / "planned")
     assert (
-        swinvit.load_model(tmp_path / "branch").card.origin["flop"]
-        == swinvit.load_model(tmp_path / "planned").card.origin["flop"]
+        swinvit.load_model(tmp_path / "branch").card.origin.flop
+        == swinvit.load_model(tmp_path / "planned").card.origin.flop
     )
 
 
@@ -250,13 +250,13 @@ def test_a_rank_in_trouble_ends_the_job_and_is_named(shapes, tmp_path, fault, me
     (tmp_path / "faulty.py").write_text(
         "import os, sys, time\n"
         "from swinvit.cli import main\n"
-        "from swinvit.recipe.schedule import Schedule\n"
-        "size = Schedule.image_size\n"  # asked by the loader at each step
+        "from swinvit.recipe.timeline import Timeline\n"
+        "size = Timeline.image_size\n"  # asked by the loader at each step
         "def faulty(self, step):\n"
         "    if step == 3 and os.environ['RANK'] == '1':\n"
         f"        {action}\n"
         "    return size(self, step)\n"
-        "Schedule.image_size = faulty\n"
+        "Timeline.image_size = faulty\n"
         "main()\n"
     )
     start = "import sys; from swinvit.processes import run_ranks; sys.exit(run_ranks(sys.argv[1:], 2))"

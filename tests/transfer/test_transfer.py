@@ -137,7 +137,7 @@ def test_fine_tuning_chooses_its_rate_on_held_out_training_images(weights, task,
     assert entry["mean"] > 0.8 and entry["setting"] == "vit (modified)"
     (final,) = [path for path in tmp_path.glob("finetune/*/final*") if path.is_dir()]
     card = swinvit.load_model(final).card
-    assert (card.preprocessing.mean, card.config.pre_logits, card.origin["samples"]) == ((0.4, 0.3, 0.2), False, 90)
+    assert (card.preprocessing.mean, card.config.pre_logits, card.origin.samples) == ((0.4, 0.3, 0.2), False, 90)
     assert series(final)[14] < np.log(3)
     assert {
         json.loads(path.read_text().splitlines()[0])["data"]["samples"]
@@ -290,7 +290,7 @@ def test_exports_load_in_timm_and_transformers_and_back(shapes, weights, tmp_pat
             exports[folder], again = tmp_path / name, swinvit.load_model(folder)
             images = torch.randn(2, 3, again.config.image_size, again.config.image_size)
             torch.testing.assert_close(again(images), swinvit.load_model(tmp_path / name)(images), atol=1e-4, rtol=0)
-            assert again.card.classes == [f"class{label}" for label in range(5)] and again.card.origin["step"] == 8
+            assert again.card.classes == [f"class{label}" for label in range(5)] and again.card.origin.step == 8
     assert_exports_agree(exports, tmp_path)
     for source, library, message in (
         (weights, "timm", "--backbone"),
