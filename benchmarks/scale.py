@@ -25,7 +25,8 @@ from swinvit.data.corpus import open_corpus
 from swinvit.data.dataset import Shard
 from swinvit.data.fields import Fields
 from swinvit.data.loading.loader import load_steps
-from swinvit.data.shards.index import merge_parts, write_part
+from swinvit.data.shards.merging import merge_parts
+from swinvit.data.shards.parts import write_part
 from swinvit.data.shards.writer import Sample, write_shard
 
 PER_SHARD, CLASSES, CPU = 3418, 21_841, torch.device("cpu")

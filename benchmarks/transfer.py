@@ -14,7 +14,8 @@ from common import seconds
 
 from swinvit.data.fields import Fields
 from swinvit.data.randomness import permutation
-from swinvit.data.shards.index import merge_parts, write_part
+from swinvit.data.shards.merging import merge_parts
+from swinvit.data.shards.parts import write_part
 from swinvit.data.shards.reader import Reader
 from swinvit.data.shards.writer import Sample, write_shard
 from swinvit.data.sources.opening import open_dataset

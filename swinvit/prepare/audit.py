@@ -16,8 +16,11 @@ from swinvit.data.images.deep import own_range, suggested_range
 from swinvit.data.sampling.class_balance import measure_mixing
 from swinvit.data.sampling.order import Order
 from swinvit.data.sampling.selection import usable_rows
-from swinvit.data.shards.index import fields_of, merge_parts, read_index, write_part
+from swinvit.data.shards.index import read_index
 from swinvit.data.shards.indexing import list_shards, scan
+from swinvit.data.shards.manifest import fields_of
+from swinvit.data.shards.merging import merge_parts
+from swinvit.data.shards.parts import write_part
 from swinvit.data.shards.reader import Reader
 from swinvit.data.shards.tar import DamagedShard
 from swinvit.data.sources.layouts.finding import find_source

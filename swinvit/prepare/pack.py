@@ -13,8 +13,11 @@ from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.fields import Fields
 from swinvit.data.remote.addresses import describe
 from swinvit.data.remote.download import PATIENCE_MINUTES
-from swinvit.data.shards.index import INDEX, MANIFEST, PARTS, merge_parts, part_head, write_part
+from swinvit.data.shards.index import INDEX, PARTS
 from swinvit.data.shards.indexing import build_index, list_shards, scan_to_parts
+from swinvit.data.shards.manifest import MANIFEST
+from swinvit.data.shards.merging import merge_parts
+from swinvit.data.shards.parts import part_head, write_part
 from swinvit.data.shards.reader import Reader
 from swinvit.data.shards.seekable import copies_of, make_copies
 from swinvit.data.shards.writer import write_shard
@@ -77,8 +80,8 @@ def _is_written(output: _Output) -> bool:
     """A run on an earlier state of the source may have left another shard under its name."""
     if not (output.part.exists() and output.shard.exists()):
         return False
-    noted, status = part_head(output.part)["shard"], output.shard.stat()
-    return (noted["size"], noted["mtime_ns"]) == (status.st_size, status.st_mtime_ns)
+    noted, status = part_head(output.part).shard, output.shard.stat()
+    return (noted.size, noted.mtime_ns) == (status.st_size, status.st_mtime_ns)
 
 
 def _write_classes(folder: Path, classes: list[str] | None) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 from swinvit.data.dataset import Dataset
 from swinvit.data.fields import Fields, like_captions, like_labels, option_for
 from swinvit.data.shards.contents import contents_of
-from swinvit.data.shards.index import fields_of
 from swinvit.data.shards.indexing import scan
+from swinvit.data.shards.manifest import fields_of
 from swinvit.data.sources.opening import existing_index, open_source
 from swinvit.data.sources.source import Source, source_at
 from swinvit.data.sources.understanding import announce, require_no_doubt, require_real_classes

@@ -24,10 +24,11 @@ from swinvit.files import digest, write_text
 CHEAP_BYTES = 10 << 30  # this much is read without being asked; more only where a claim depends on it
 FILES_A_PIECE = 4096  # part of the digest's definition
 THREADS = 16  # a shared disk is slow to answer, and hashing frees the GIL
+IMAGES_A_READ = 256  # which bounds the memory that hashing takes
 
 
 def hash_images(reader: Reader, rows: np.ndarray) -> np.ndarray:
-    images = (image for part in blocks(len(rows), 256) for image in reader.read(rows[part]))
+    images = (image for part in blocks(len(rows), IMAGES_A_READ) for image in reader.read(rows[part]))
     return np.fromiter(map(xxhash.xxh3_64_intdigest, images), np.uint64)
 
 
@@ -46,9 +47,13 @@ class Contents:
     """Works piece by piece, where a piece is a shard or a run of loose files, so only changed ones are read again."""
 
     def __init__(self, reader: Reader) -> None:
-        self.reader, self.dataset = reader, reader.dataset
-        size = len(self.dataset)
-        self.starts = self.dataset.starts if self.dataset.shards else np.append(np.arange(0, size, FILES_A_PIECE), size)
+        self.reader = reader
+        self.dataset = reader.dataset
+        if self.dataset.shards:
+            self.starts = self.dataset.starts
+        else:
+            size = len(self.dataset)
+            self.starts = np.append(np.arange(0, size, FILES_A_PIECE), size)
         self.indexed: dict[int, str] = {}  # the digests in the index that still hold
 
     def _rows(self, piece: int) -> np.ndarray:
@@ -59,8 +64,10 @@ class Contents:
 
         def stamp(piece: int) -> str:
             shard = shards[piece]
-            facts, as_indexed = [shard.address, shard.size, shard.version], True  # opening has asked the server
-            if not is_remote(shard.address):
+            if is_remote(shard.address):
+                facts = [shard.address, shard.size, shard.version]
+                as_indexed = True  # opening has asked the server
+            else:
                 status = stat(shard.address)
                 facts = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
                 as_indexed = (status.st_size, status.st_mtime_ns) == (shard.size, shard.mtime_ns)
@@ -80,20 +87,21 @@ class Contents:
         return [digest(self.dataset.file_stamps[piece].tobytes()) for piece in pieces]
 
     def stamp_of(self, rows: np.ndarray) -> str:
-        """For sorted rows. It changes when any of their images may have."""
+        """Returns a stamp for these sorted rows, which changes when any of their images may have."""
         if not self.dataset.shards:
             return digest(self.dataset.file_stamps[rows].tobytes())
         pieces = self.dataset.shard_of(rows)
-        return digest((rows - self.starts[pieces]).tobytes(), [self.stamps[piece] for piece in np.unique(pieces)])
+        rows_within_pieces = rows - self.starts[pieces]
+        return digest(rows_within_pieces.tobytes(), [self.stamps[piece] for piece in np.unique(pieces)])
 
     def known(self) -> str | None:
-        """The digest, if no image has to be read for it."""
+        """Returns the digest of the contents, if no image has to be read for it."""
         if len(self.stamps) == len(self.indexed):
             return digest(self.stamps)
         return _recall(digest(self.stamps))
 
     def read(self, hashes: np.ndarray | None = None) -> str:
-        """The digest. `hashes` are those of all images, from a caller who has read them anyway."""
+        """Returns the digest. `hashes` are those of all images, from a caller who has read them anyway."""
 
         def of_piece(piece: int) -> str:
             if hashes is not None:
@@ -106,9 +114,11 @@ class Contents:
 
         if found := self.known():
             return found
-        pieces, pool = range(len(self.stamps)), ThreadPoolExecutor(THREADS)
+        pieces = range(len(self.stamps))
+        pool = ThreadPoolExecutor(THREADS)
         try:
-            found = digest(list(track(pool.map(of_piece, pieces), f"Checksumming {self.dataset.name}", len(pieces))))
+            digests = track(pool.map(of_piece, pieces), f"Checksumming {self.dataset.name}", len(pieces))
+            found = digest(list(digests))
         finally:
             pool.shutdown(cancel_futures=True)
         _remember(digest(self.stamps), found)

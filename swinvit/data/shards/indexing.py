@@ -14,7 +14,9 @@ from swinvit.data.fields import Fields
 from swinvit.data.remote.addresses import is_remote, shard_name, without_secrets
 from swinvit.data.remote.download import PATIENCE_MINUTES, download, probe
 from swinvit.data.shards.contents import THREADS
-from swinvit.data.shards.index import INDEX, PARTS, merge_parts, part_head, write_part
+from swinvit.data.shards.index import INDEX, PARTS
+from swinvit.data.shards.merging import merge_parts
+from swinvit.data.shards.parts import part_head, write_part
 from swinvit.data.shards.scan import Scan, inner_tars, scan_shard
 from swinvit.disks import cache_home
 from swinvit.errors import UserError
@@ -23,11 +25,12 @@ from swinvit.outputs import Output
 from swinvit.partials import remove, scratch_folder
 from swinvit.processes import ArrayTask, parallel_map
 
-MAX_OUTER_TARS = 16
+MAX_OUTER_TARS = 16  # more files than this are taken for plain shards, without a look inside
+_WRITE_BITS = 0o222
 
 
 def places(addresses: Sequence[str], fields: Fields) -> list[Path]:
-    """Where these shards' index may be: beside them, or in the user's cache."""
+    """Returns where these shards' index may be: beside them if they share a folder, and last in the user's cache."""
     found = [cache_home() / "index" / digest(list(map(without_secrets, addresses)), *fields.key())]
     parents = {os.path.dirname(address) for address in addresses}
     if len(parents) == 1 and not is_remote(addresses[0]):
@@ -36,17 +39,24 @@ def places(addresses: Sequence[str], fields: Fields) -> list[Path]:
     return found
 
 
+def _is_writable(folder: Path) -> bool:
+    """The mode counts too, since root may write to a folder that is meant to be read-only."""
+    return os.access(folder, os.W_OK) and bool(folder.stat().st_mode & _WRITE_BITS)
+
+
 def default_place(addresses: Sequence[str], fields: Fields) -> Path:
     *beside, cached = places(addresses, fields)
-    writable = beside and os.access(folder := beside[0].parents[1], os.W_OK) and folder.stat().st_mode & 0o222
-    return beside[0] if writable else cached
+    if beside and _is_writable(beside[0].parents[1]):  # the shards' folder
+        return beside[0]
+    return cached
 
 
 def list_shards(addresses: Sequence[str], only: Sequence[str] | None = None) -> list[Shard]:
     """The shards of a data set, where an outer tar stands for the tars in it. `only` picks some of its addresses."""
     may_be_outer = len(addresses) <= MAX_OUTER_TARS
+    chosen = addresses if only is None else only
     shards = []
-    for address in addresses if only is None else only:
+    for address in chosen:
         shard = Shard(address, shard_name(address))
         inner = inner_tars(shard) if may_be_outer and not is_remote(address) else []
         shards += inner or [shard]
@@ -57,7 +67,8 @@ def stamped(shard: Shard, patience_minutes: float = PATIENCE_MINUTES) -> Shard:
     """The shard with the size and the time or version that it has now, as far as those can be had."""
     if is_remote(shard.address):
         now = probe(shard.address, patience_minutes, indexed=shard.size > 0)
-        return replace(shard, size=shard.size if now.size is None else now.size, version=now.version or "")
+        size = shard.size if now.size is None else now.size
+        return replace(shard, size=size, version=now.version or "")
     try:
         status = os.stat(shard.address)
     except OSError as error:
@@ -101,12 +112,14 @@ def scan_to_parts(
     parts = [work / digest(shard.address, shard.span, *fields.key()) for shard in shards]
 
     def scan_unless_done(number: int) -> None:
-        shard, part = shards[number], parts[number]
+        shard = shards[number]
+        part = parts[number]
         if part.exists():
-            then = replace(shard, **part_head(part)["shard"])
-            if stamped(then, patience_minutes) == then:
+            as_scanned = part_head(part).shard.added_to(shard)
+            if stamped(as_scanned, patience_minutes) == as_scanned:
                 return
-        write_part(part, *scan(shard, fields, patience_minutes))
+        shard, found = scan(shard, fields, patience_minutes)
+        write_part(part, shard, found)
 
     list(parallel_map(scan_unless_done, range(len(shards)), "Indexing shards"))
     return parts
@@ -131,5 +144,5 @@ def build_index(
     shards = (task or ArrayTask()).share(list_shards(addresses))
     parts = scan_to_parts(shards, work, fields, patience_minutes)
     if task is None:
-        merge_parts(shards, parts, folder, classes, fields, classes is not None)
+        merge_parts(shards, parts, folder, classes, fields, classes_given=classes is not None)
         remove(work)

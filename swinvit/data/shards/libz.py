@@ -13,8 +13,14 @@ RAW = -zlib.MAX_WBITS  # input that begins with a deflate block
 WINDOW_BYTES = 1 << zlib.MAX_WBITS  # how far back into the output a block may refer
 OUTPUT_BYTES = 1 << 18
 
-_Z_OK, _Z_STREAM_END, _Z_BUF_ERROR = 0, 1, -5
-_UNUSED_BITS, _IN_LAST_BLOCK, _AT_BLOCK_END = 7, 64, 128  # the parts of `data_type`
+_Z_OK = 0
+_Z_STREAM_END = 1
+_Z_BUF_ERROR = -5
+
+# These are the parts of `data_type`.
+_UNUSED_BITS = 7
+_IN_LAST_BLOCK = 64
+_AT_BLOCK_END = 128
 
 
 class _Stream(ctypes.Structure):
@@ -48,9 +54,8 @@ class Inflater:
         self.stream = _Stream()
         self.output = ctypes.create_string_buffer(OUTPUT_BYTES)
         self.ended = False
-        self._check(
-            _libz.inflateInit2_(byref(self.stream), kind, c_char_p(_libz.zlibVersion()), ctypes.sizeof(_Stream))
-        )
+        version = c_char_p(_libz.zlibVersion())
+        self._check(_libz.inflateInit2_(byref(self.stream), kind, version, ctypes.sizeof(_Stream)))
 
     def __enter__(self) -> Self:
         return self

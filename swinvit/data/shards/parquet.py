@@ -15,7 +15,7 @@ from swinvit.errors import UserError
 from swinvit.files import write_text
 
 if TYPE_CHECKING:
-    from pyarrow import Schema
+    from pyarrow import DataType, Schema
     from pyarrow.parquet import ParquetFile
 
 ROWS_AT_ONCE = 256
@@ -27,7 +27,7 @@ def is_parquet(path: str | Path) -> bool:
 
 
 def _declared_classes(schema: "Schema") -> dict[str, list[str]]:
-    """By column. The `datasets` library keeps the names of a ClassLabel, or of a list of them, in the metadata."""
+    """Returns names by column. The `datasets` library keeps those of a ClassLabel, or a list of them, as metadata."""
     stored = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     found = {}
     for column, feature in stored.get("info", {}).get("features", {}).items():
@@ -40,7 +40,7 @@ def _declared_classes(schema: "Schema") -> dict[str, list[str]]:
 def _image_columns(schema: "Schema") -> list[str]:
     from pyarrow import types
 
-    def is_image(kind: Any) -> bool:
+    def is_image(kind: "DataType") -> bool:
         if types.is_struct(kind):
             return kind.get_field_index("bytes") >= 0
         return bool(types.is_binary(kind) or types.is_large_binary(kind))
@@ -53,8 +53,10 @@ def _choose(kind: str, wanted: str | None, fitting: list[str], schema: "Schema",
         return None
     if wanted and wanted not in schema.names:
         raise UserError(f"{shown} has no column {wanted}, only {', '.join(schema.names)}.")
-    if wanted or kind in fitting:
-        return wanted or kind
+    if wanted:
+        return wanted
+    if kind in fitting:
+        return kind
     if len(fitting) > 1:
         raise UserError(
             f"Each of the columns {', '.join(fitting)} of {shown} could be the {kind}. Name one with "
@@ -67,7 +69,7 @@ class _Table:
     def __init__(self, file: "ParquetFile", wanted: Fields, shown: str) -> None:
         schema = file.schema_arrow
         declared = _declared_classes(schema)
-        self.file, self.shown = file, shown
+        self.file = file
         self.image = _choose("image", wanted.image, _image_columns(schema), schema, shown)
         if self.image is None:
             raise UserError(f"None of the columns of {shown} holds images: {', '.join(schema.names)}.")
@@ -77,7 +79,7 @@ class _Table:
         self.classes = declared.get(self.label or "") or self._names_in_use()
         self.numbers = {name: number for number, name in enumerate(self.classes)}
 
-    def label_column(self) -> list[Any]:
+    def label_column(self) -> list[object]:
         return list(self.file.read([self.label]).column(0).to_pylist()) if self.label else []
 
     def _names_in_use(self) -> list[str]:
@@ -88,16 +90,20 @@ class _Table:
         return self.numbers[label] if isinstance(label, str) else label
 
     def _sample(self, number: int, row: dict[str, Any]) -> Sample:
-        image, name = row[self.image or ""], ""
+        image = row[self.image or ""]
+        name = ""
         if isinstance(image, dict):
-            image, name = image["bytes"], os.path.basename(image.get("path") or "")
+            name = os.path.basename(image.get("path") or "")
+            image = image["bytes"]
         if not isinstance(image, bytes):
             raise ValueError(f"row {number} holds no image, or only its path")
         labels = list(map(self._number, labels_in(row.get(self.label or ""))))
         caption = row.get(self.caption or "") or ""
+        if isinstance(caption, list):
+            caption = caption[0]
         stem = os.path.splitext(name)[0].replace(".", "_")
         key = f"{number}/{stem}" if stem else str(number)  # two rows may have the same file name
-        return Sample(key, image, labels, str(caption[0] if isinstance(caption, list) else caption).strip())
+        return Sample(key, image, labels, str(caption).strip())
 
     def samples(self) -> Iterator[Sample]:
         batches = self.file.iter_batches(ROWS_AT_ONCE, columns=self.columns, use_threads=False)

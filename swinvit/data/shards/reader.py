@@ -16,7 +16,7 @@ from swinvit.errors import Outage, UserError
 from swinvit.recipe.schema import Data
 
 MAX_GAP = 1 << 19  # reading through less than this costs less than a new request
-MAX_READ = 1 << 25
+MAX_READ = 1 << 25  # which bounds the memory of one request
 
 
 class Request(NamedTuple):
@@ -41,15 +41,18 @@ class Reader:
         return bool(self.dataset.shards) and self.cache.serves(self.dataset.shards[0])
 
     def requests(self, rows: np.ndarray) -> Iterator[Request]:
-        """For sorted rows."""
-        samples, shards = self.dataset.samples[rows], self.dataset.shard_of(rows).tolist()
+        """Yields the reads that cover these sorted rows. Each begins at a tar header, which `fetch` checks."""
+        samples = self.dataset.samples[rows]
+        shards = self.dataset.shard_of(rows).tolist()
         shard = start = end = -1
         pending: list[tuple[int, int]] = []
         for holder, offset, size in zip(shards, samples["offset"].tolist(), samples["size"].tolist()):
             if holder != shard or offset - end > MAX_GAP or offset + size - start > MAX_READ:
                 if pending:
                     yield Request(shard, start, end - start, pending)
-                shard, start, pending = holder, offset - BLOCK, []
+                shard = holder
+                start = offset - BLOCK
+                pending = []
             pending.append((offset - start, size))
             end = offset + size
         if pending:
@@ -71,7 +74,8 @@ class Reader:
             os.close(descriptor)
         for at, size in request.samples:
             if at + size > len(data) or not announces(data[at - BLOCK : at], size):
-                name, remedy = redact(self.dataset.shards[request.shard].address), "Restore it, or index it again."
+                name = redact(self.dataset.shards[request.shard].address)
+                remedy = "Restore it, or index it again."
                 raise DamagedShard(name, request.offset + at, "the shard was cut or changed after indexing", remedy)
         return [data[at : at + size] for at, size in request.samples]
 
@@ -81,7 +85,7 @@ class Reader:
             os.close(self._open(int(self.dataset.shard_of(row))))
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        """The encoded images, in the order asked for."""
+        """Returns the encoded images, in the order asked for."""
         if (files := self.dataset.files) is not None:
             try:
                 return [_read_file(files[row]) for row in rows.tolist()]

@@ -4,16 +4,15 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from swinvit.data.classes import are_synsets
 from swinvit.data.dataset import IMAGE_EXTENSIONS, MAX_IMAGE_BYTES, SAMPLE, UNLABELLED, Shard, key_hash
-from swinvit.data.fields import NONE, Fields, Label, labels_in, labels_in_text, like_captions, like_labels, option_for
+from swinvit.data.fields import NONE, Fields, Label, labels_in, labels_in_text, option_for
 from swinvit.data.remote.addresses import redact
+from swinvit.data.shards.field_choice import Field, choose_fields
 from swinvit.data.shards.tar import DamagedShard, TarWalker
 from swinvit.files import digest
 
@@ -27,10 +26,11 @@ _REWRITE = "Write the shard again with each sample's files side by side, or unpa
 class Scan:
     """What one shard holds. Where labels are names, `names` lists them and the numbers index it."""
 
+    # Each row has the fields of SAMPLE. They are plain tuples, since those are quickest to make.
     rows: list[tuple[int, int, int, int]] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
     captions: list[str] = field(default_factory=list)
-    extra_labels: list[tuple[int, int]] = field(default_factory=list)
+    extra_labels: list[tuple[int, int]] = field(default_factory=list)  # (row, label)
     names: list[str] = field(default_factory=list)
     unused_fields: set[str] = field(default_factory=set)
 
@@ -52,7 +52,8 @@ class Scan:
 
 
 def _samples(tar: TarWalker) -> Iterator[tuple[str, Members]]:
-    key, members = "", Members()
+    key = ""
+    members: Members = {}
     for name, offset, size in tar.members():
         base = name.rfind("/") + 1
         dot = name.find(".", base)
@@ -61,7 +62,8 @@ def _samples(tar: TarWalker) -> Iterator[tuple[str, Members]]:
         if name[:dot] != key:
             if members:
                 yield key, members
-            key, members = name[:dot], {}
+            key = name[:dot]
+            members = {}
         kind = name[dot + 1 :].lower()
         if kind in members:
             raise DamagedShard(tar.name, offset, f"{name} is there twice", _REWRITE)
@@ -70,96 +72,46 @@ def _samples(tar: TarWalker) -> Iterator[tuple[str, Members]]:
         yield key, members
 
 
-class _Field(NamedTuple):
-    name: str
-    in_json: bool
-
-
-class _Choice(NamedTuple):
-    images: list[str]  # more than one where it is not clear
-    label: _Field | None
-    caption: _Field | None
-    unused: frozenset[str]
-
-
-def _images_among(members: tuple[str, ...], wanted: str | None, usual_names_only: bool) -> list[str]:
-    if wanted:
-        return [name for name in members if name == wanted.lower().removeprefix(".")]
-    images = [name for name in members if name.rpartition(".")[2] in IMAGE_EXTENSIONS]
-    plain = [name for name in IMAGE_EXTENSIONS if name in members]
-    # With a label or caption this is one sample with, say, a mask. Without, two files may have collided.
-    if not plain or len(images) == len(members):
-        return images
-    may_be_the_mask = plain[0] == "png" and any(name.endswith(("jpg", "jpeg")) for name in images)
-    return images if may_be_the_mask and not usual_names_only else plain[:1]
-
-
-def _named(wanted: str, members: tuple[str, ...], keys: tuple[str, ...]) -> _Field:
-    member, key = wanted.lower().removeprefix("."), wanted.removeprefix("json.")
-    if key in keys or key.partition(".")[0] in keys:
-        return _Field(key, in_json=True)
-    if member in members:
-        return _Field(member, in_json=False)
-    raise ValueError(f"it has no field {wanted}, only {', '.join([*members, *keys])}")
-
-
-def _choose_text(
-    wanted: str | None, usual: list[_Field], others: list[str], members: tuple[str, ...], keys: tuple[str, ...]
-) -> _Field | None:
-    """The field that is named, else one of the usual name, else the only other one that fits."""
-    if wanted:
-        return None if wanted == NONE else _named(wanted, members, keys)
-    for each in usual:
-        if each.name in (keys if each.in_json else members):
-            return each
-    return _Field(others[0], others[0] not in members) if len(others) == 1 else None
-
-
-@lru_cache(maxsize=1024)  # most samples of a shard have the same fields
-def _choose(members: tuple[str, ...], keys: tuple[str, ...], wanted: Fields) -> _Choice:
-    images = _images_among(members, wanted.image, wanted.usual_names_only)
-    if not images:
-        return _Choice([], None, None, frozenset(members))
-    names = [name for name in (*members, *keys) if name != "json" and name not in images]
-    candidates = [] if wanted.usual_names_only else names
-    usual_labels = [_Field("labels", False), _Field("cls", False), _Field("label", True)]
-    label = _choose_text(wanted.label, usual_labels, like_labels(candidates), members, keys)
-    caption = _choose_text(wanted.caption, [_Field("txt", False)], like_captions(candidates), members, keys)
-    used = {each.name for each in (label, caption) if each}
-    if "labels" in used:
-        used.add("cls")  # `pack` repeats the first label there, for other readers
-    return _Choice(images, label, caption, frozenset(names) - used)
+def _first_offset(members: Members) -> int:
+    offset, _ = next(iter(members.values()))
+    return offset
 
 
 def _text(tar: TarWalker, place: tuple[int, int]) -> str:
-    if place[1] > MAX_TEXT_BYTES:
+    offset, size = place
+    if size > MAX_TEXT_BYTES:
         raise ValueError(f"its label or caption is above the limit of {MAX_TEXT_BYTES >> 20} MB")
-    return tar.read(*place).decode().removeprefix("\ufeff")
+    return tar.read(offset, size).decode().removeprefix("\ufeff")
 
 
-def _json_of(tar: TarWalker, members: Members) -> dict[str, Any]:
+def _json_of(tar: TarWalker, members: Members) -> dict[str, object]:
     if "json" not in members:
         return {}
-    is_needed = "cls" not in members and "labels" not in members
-    with suppress(*() if is_needed else (ValueError, RecursionError)):
+    try:
         stored = json.loads(_text(tar, members["json"]))
-        return stored if isinstance(stored, dict) else {}
-    return {}
+    except (ValueError, RecursionError):
+        if "cls" in members or "labels" in members:  # the label is elsewhere, so a broken .json does no harm
+            return {}
+        raise
+    return stored if isinstance(stored, dict) else {}
 
 
-def _value_at(stored: Any, name: str) -> Any:
+def _value_at(stored: dict[str, object], name: str) -> object:
     """A dot in the name leads into a nested object."""
     if name in stored:
         return stored[name]
     outer, _, inner = name.partition(".")
-    if not (inner and isinstance(stored.get(outer), dict)):
+    nested = stored.get(outer)
+    if not (inner and isinstance(nested, dict)):
         raise ValueError(f"its .json has no field {name}")
-    return _value_at(stored[outer], inner)
+    return _value_at(nested, inner)
 
 
 class _Scanner:
     def __init__(self, tar: TarWalker, wanted: Fields) -> None:
-        self.tar, self.wanted, self.scan = tar, wanted, Scan()
+        self.tar = tar
+        self.wanted = wanted
+        self.scan = Scan()
         self.numbers: dict[str, int] = {}  # of the labels that are names
         self.has_numbers = False
         self.only_images = True
@@ -176,14 +128,14 @@ class _Scanner:
             raise ValueError(f"labels are all names or all numbers, and it has {labels}")
         return numbers
 
-    def _labels(self, field: _Field | None, members: Members, stored: dict[str, Any]) -> list[Label]:
+    def _labels(self, field: Field | None, members: Members, stored: dict[str, object]) -> list[Label]:
         if field is None:
             return []
         if field.in_json:
             return labels_in(_value_at(stored, field.name))
         return labels_in_text(_text(self.tar, members[field.name]))
 
-    def _caption(self, field: _Field | None, members: Members, stored: dict[str, Any]) -> str:
+    def _caption(self, field: Field | None, members: Members, stored: dict[str, object]) -> str:
         if field is None:
             return ""
         value = _value_at(stored, field.name) if field.in_json else _text(self.tar, members[field.name])
@@ -199,37 +151,44 @@ class _Scanner:
         remedy = f"Name the image with {option_for('image')}. If that is not the cause: {_REWRITE}"
         if images:
             fault = f"{key}.{images[0]} and {key}.{images[1]} share a key, which ends at the first dot"
-            raise DamagedShard(self.tar.name, members[images[1]][0], fault, remedy)
-        if "cls" in members or (self.scan.keys and key in self.scan.keys):
+            offset, _ = members[images[1]]
+            raise DamagedShard(self.tar.name, offset, fault, remedy)
+        if "cls" in members or key in self.scan.keys:
             fault = f"{key}.{next(iter(members))} has no image beside it, among {', '.join(members)}"
-            raise DamagedShard(self.tar.name, next(iter(members.values()))[0], fault, remedy)
+            raise DamagedShard(self.tar.name, _first_offset(members), fault, remedy)
 
     def add(self, key: str, members: Members) -> None:
         stored = _json_of(self.tar, members) if len(members) > 1 else {}
-        choice = _choose(tuple(members), tuple(stored), self.wanted)
+        choice = choose_fields(tuple(members), tuple(stored), self.wanted)
         if choice.unused and len(self.scan.unused_fields) < MAX_UNUSED_FIELDS:
             self.scan.unused_fields |= choice.unused
         if len(choice.images) != 1:
-            return self._refuse_unless_one_image(key, members, choice.images)  # else it is a README or the like
+            self._refuse_unless_one_image(key, members, choice.images)
+            return  # it is a README or the like
         offset, size = members[choice.images[0]]
         if size > MAX_IMAGE_BYTES:
             raise ValueError(f"its image is above the limit of {MAX_IMAGE_BYTES >> 20} MB")
         labels = self._numbered(self._labels(choice.label, members, stored))
-        self.scan.add(key, offset, size, labels, self._caption(choice.caption, members, stored))
-        self.only_images &= len(members) == 1
+        caption = self._caption(choice.caption, members, stored)
+        self.scan.add(key, offset, size, labels, caption)
+        if len(members) > 1:
+            self.only_images = False
 
 
-def _names_a_class(stem: str) -> bool:
+def _names_a_class(stem: str, has_samples: bool) -> bool:
     """Raw ImageNet has one tar a class and no label members. `train-0007.tar` with none is just unlabelled."""
-    if re.fullmatch(r"n\d{8}", stem):
+    if are_synsets([stem]):
         return True
-    return not re.search(r"\d$|^(train|val|validation|test|shards?|data|images?)$", stem, re.IGNORECASE)
+    is_generic = re.search(r"\d$|^(train|val|validation|test|shards?|data|images?)$", stem, re.IGNORECASE)
+    return has_samples and not is_generic
 
 
 def scan_shard(shard: Shard, path: str, wanted: Fields) -> Scan:
     """`path` is where the shard's bytes are now."""
     with open(path, "rb", buffering=0) as file:
-        shown = redact(shard.address) + (f"/{shard.name}" if shard.span else "")
+        shown = redact(shard.address)
+        if shard.span:
+            shown += f"/{shard.name}"
         start, end = shard.span or (0, os.fstat(file.fileno()).st_size)
         scanner = _Scanner(TarWalker(file.fileno(), shown, start, end), wanted)
         for key, members in _samples(scanner.tar):
@@ -238,28 +197,29 @@ def scan_shard(shard: Shard, path: str, wanted: Fields) -> Scan:
             except (ValueError, TypeError, RecursionError) as error:
                 fault = f"cannot read the sample {key} ({error})"
                 remedy = f"Mend it, or name the right field, or `none`, with {option_for('label')} or --caption-field."
-                raise DamagedShard(shown, next(iter(members.values()))[0], fault, remedy) from None
-    scan, stem = scanner.scan, re.sub(r"\.(tar(\.\w+)?|tgz)$", "", shard.name, flags=re.IGNORECASE)
+                raise DamagedShard(shown, _first_offset(members), fault, remedy) from None
+    scan = scanner.scan
     scan.names = list(scanner.numbers)
-    is_a_class = _names_a_class(stem) and (scan.keys or re.fullmatch(r"n\d{8}", stem))
-    if scanner.only_images and is_a_class and wanted.label != NONE:
-        scan.rows = [(*row[:3], 0) for row in scan.rows]
+    stem = re.sub(r"\.(tar(\.\w+)?|tgz)$", "", shard.name, flags=re.IGNORECASE)
+    if scanner.only_images and _names_a_class(stem, has_samples=bool(scan.keys)) and wanted.label != NONE:
+        scan.rows = [(offset, hashed_key, size, 0) for offset, hashed_key, size, _ in scan.rows]
         scan.names = [stem]
     return scan
 
 
 def inner_tars(shard: Shard) -> list[Shard]:
-    """The tars inside an outer one, as raw ImageNet-21K is downloaded. None, where it holds images."""
+    """Returns the tars inside an outer one, as raw ImageNet-21K is downloaded. A tar of images has none."""
     found = []
     with open(shard.address, "rb", buffering=0) as file:
+        tar = TarWalker(file.fileno(), shard.address, 0, os.fstat(file.fileno()).st_size)
         try:
-            for name, offset, size in TarWalker(
-                file.fileno(), shard.address, 0, os.fstat(file.fileno()).st_size
-            ).members():
+            for name, offset, size in tar.members():
                 base = os.path.basename(name)
-                if base.endswith(".tar") and base[0] != ".":
+                if base.startswith("."):
+                    continue
+                if base.endswith(".tar"):
                     found.append(Shard(shard.address, base, span=(offset, offset + size)))
-                elif base.rpartition(".")[2].lower() in IMAGE_EXTENSIONS and base[0] != ".":
+                elif base.rpartition(".")[2].lower() in IMAGE_EXTENSIONS:
                     return []
         except DamagedShard:
             if found:  # otherwise it may be an ordinary shard, whose scan will report it

@@ -33,12 +33,13 @@ def needs_copy(address: str) -> bool:
 
 
 def copies_of(addresses: Sequence[str], folder: Path, fields: Fields) -> list[Copy]:
-    """For those that need one."""
-    return [
-        Copy(address, folder / str(number) / _plain_name(address), fields, number == 0)
-        for number, address in enumerate(addresses)
-        if needs_copy(address)
-    ]
+    """Returns where to copy those addresses that need a copy."""
+    copies = []
+    for number, address in enumerate(addresses):
+        if needs_copy(address):
+            path = folder / str(number) / _plain_name(address)
+            copies.append(Copy(address, path, fields, is_first=number == 0))
+    return copies
 
 
 def _plain_name(address: str) -> str:
@@ -64,14 +65,17 @@ def _gunzipped(source: Path, work: Path, shown: str) -> Path:
 
 
 def _convert(copy: Copy, work: Path, patience_minutes: float) -> None:
-    shown, is_ours = redact(copy.address), is_remote(copy.address)
+    shown = redact(copy.address)
+    is_ours = is_remote(copy.address)
     source = _fetch(copy.address, work, patience_minutes) if is_ours else Path(copy.address)
     if is_parquet(source):
-        return parquet_to_tar(source, copy.path, copy.fields, shown, copy.is_first)
+        parquet_to_tar(source, copy.path, copy.fields, shown, says_what_is_left_out=copy.is_first)
+        return
     if class_list := class_list_beside(copy.address):
         shutil.copyfile(class_list, copy.path.with_name("classes.txt"))
     if is_streamed(source):
-        return stream_to_tar(source, copy.path, shown)
+        stream_to_tar(source, copy.path, shown)
+        return
     if not is_ours or is_gzipped(source):  # the user's own file must never be moved
         source = _gunzipped(source, work, shown)
     source.replace(copy.path)

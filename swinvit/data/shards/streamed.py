@@ -4,20 +4,25 @@ import bz2
 import lzma
 import tarfile
 from collections.abc import Callable
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, Any
 
 from swinvit.data.shards import tar
 from swinvit.partials import atomic
 
-_OPENERS: dict[bytes, Callable[[Path], Any]] = {b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
+Opener = Callable[[Path], BufferedIOBase]
+_OPENERS: dict[bytes, Opener] = {b"BZh": bz2.BZ2File, b"\xfd7zXZ\0": lzma.LZMAFile}
 
 
-def _opener_for(path: str | Path) -> Callable[[Path], Any] | None:
+def _opener_for(path: str | Path) -> Opener | None:
     with open(path, "rb") as file:
         start = file.read(tar.BLOCK)
-    is_plain_tar = start[257:262] == b"ustar"  # whose first file may have any name
-    return next((_OPENERS[magic] for magic in _OPENERS if start.startswith(magic) and not is_plain_tar), None)
+    if tar.is_ustar(start):  # a plain tar begins with its first file's name, which may be anything
+        return None
+    for magic, opener in _OPENERS.items():
+        if start.startswith(magic):
+            return opener
+    return None
 
 
 def is_streamed(path: str | Path) -> bool:
@@ -27,8 +32,10 @@ def is_streamed(path: str | Path) -> bool:
 class _Watched:
     """Notes how a stream ends, since `tarfile` takes one that was cut between two members for a whole one."""
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self.stream, self.length, self.tail = stream, 0, b""
+    def __init__(self, stream: BufferedIOBase) -> None:
+        self.stream = stream
+        self.length = 0
+        self.tail = b""
 
     def read(self, size: int) -> bytes:
         data = self.stream.read(size)
@@ -52,7 +59,7 @@ def stream_to_tar(source: Path, plain: Path, shown: str) -> None:
         try:
             for member in tar_file_iterator(watched, skip_meta=None):
                 data = member["data"]
-                file.writelines([tar.header(member["fname"], len(data)), data, bytes(-len(data) % tar.BLOCK)])
+                file.writelines([tar.header(member["fname"], len(data)), data, tar.padding(len(data))])
             is_whole = watched.ends_as_a_tar()
         except (EOFError, tarfile.TarError, lzma.LZMAError, OSError) as error:
             if isinstance(error, OSError) and error.errno:

@@ -25,39 +25,51 @@ class Sample(NamedTuple):
 
 
 def shrunk(data: bytes, short_side: int) -> bytes:
-    """The image as a JPEG with that shorter side, unless it is no larger already or has more than 8 bits."""
+    """Returns the image as a JPEG with that shorter side, unless it is no larger already or has more than 8 bits."""
     from swinvit.data.images.crops import resize  # torch is slow to import, and only resizing needs it
 
     height, width = stored_size(data)
-    if (scale := short_side / min(height, width)) >= 1 or values_if_deep(data) is not None:
+    scale = short_side / min(height, width)
+    if scale >= 1 or values_if_deep(data) is not None:
         return data
     pixels = resize(decode(data, short_side), round(height * scale), round(width * scale))
     return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), JPEG_QUALITY, colorsubsampling="420", fastdct=True)
 
 
 def _extension(image: bytes) -> str:
-    """One of the few that other readers look for. They too tell the real format by content."""
-    return "png" if image.startswith(b"\x89PNG") else "webp" if image[8:12] == b"WEBP" else "jpg"
+    """Returns one of the few that other readers look for. They too tell the real format by content."""
+    if image.startswith(b"\x89PNG"):
+        return "png"
+    if image[8:12] == b"WEBP":
+        return "webp"
+    return "jpg"
+
+
+def _text_member(name: str, text: str) -> bytes:
+    data = text.encode()
+    return tar.header(name, len(data)) + data + tar.padding(len(data))
 
 
 def write_shard(path: Path, samples: Iterable[Sample]) -> tuple[Shard, Scan]:
-    scan, offset, hashes = Scan(), 0, []
+    scan = Scan()
+    hashes = []
+    offset = 0
     with atomic(path) as partial, partial.open("wb", buffering=1 << 15) as file:
         for key, image, labels, caption in samples:
             header = tar.header(f"{key}.{_extension(image)}", len(image))
             scan.add(key, offset + len(header), len(image), labels, caption)
             hashes.append(xxhash.xxh3_64_intdigest(image))
-            rest = [bytes(-len(image) % tar.BLOCK)]
-            texts = {
-                "cls": labels and str(labels[0]),
-                "labels": labels[1:] and " ".join(map(str, labels)),
-                "txt": caption,
-            }
-            for field, text in texts.items():
-                if text:
-                    data = str(text).encode()
-                    rest += [tar.header(f"{key}.{field}", len(data)), data, bytes(-len(data) % tar.BLOCK)]
-            offset += file.write(header) + file.write(image) + file.write(b"".join(rest))
+            rest = tar.padding(len(image))
+            if labels:
+                rest += _text_member(f"{key}.cls", str(labels[0]))
+            if len(labels) > 1:
+                rest += _text_member(f"{key}.labels", " ".join(map(str, labels)))
+            if caption:
+                rest += _text_member(f"{key}.txt", caption)
+            offset += file.write(header)
+            offset += file.write(image)
+            offset += file.write(rest)
         file.write(tar.END)
     status = path.stat()
-    return Shard(str(path), path.name, status.st_size, status.st_mtime_ns, images=digest_of_images(hashes)), scan
+    shard = Shard(str(path), path.name, status.st_size, status.st_mtime_ns, images=digest_of_images(hashes))
+    return shard, scan

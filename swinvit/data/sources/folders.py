@@ -17,64 +17,87 @@ from swinvit.files import digest
 
 IMAGE_SUFFIXES = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 HIDDEN = (".", "__MACOSX")
+MAX_STORED_SIZE = 2**32 - 1  # a sample's size is a uint32
 
 
 def short_key(name: str, folders: int = 0) -> str:
-    """The last part of a path without its extension, with that many of its folders. A key cannot hold a dot."""
+    """Returns the last part of a path that has no extension, with that many of its folders. A key cannot hold a dot."""
     return "/".join(name.split("/")[-1 - folders :]).replace(".", "_")
 
 
+def _is_among(key: str, sorted_hashes: np.ndarray) -> bool:
+    wanted = np.uint64(key_hash(key))
+    at = sorted_hashes.searchsorted(wanted)
+    return bool(at < len(sorted_hashes) and sorted_hashes[at] == wanted)
+
+
 def longer_keys(names: Iterable[str], name_at: Callable[[int], str]) -> dict[int, str]:
-    """Keys for the rows whose `short_key` is not unique: with as many folders as it takes, and then a number."""
+    """Returns keys for the rows whose `short_key` is not unique: with as many folders as it takes, then a number."""
     hashes = np.fromiter((key_hash(short_key(name)) for name in names), np.uint64)
-    taken, first, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    clashing = {row: name_at(row) for row in np.flatnonzero(counts[first] > 1).tolist()}
+    taken, inverse, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    clashing = {row: name_at(row) for row in np.flatnonzero(counts[inverse] > 1).tolist()}
+
     keys: dict[int, str] = {}
-    for folders in range(1, 1 + max((name.count("/") for name in clashing.values()), default=0)):
+    deepest = max((name.count("/") for name in clashing.values()), default=0)
+    for folders in range(1, deepest + 1):
         tried = {row: short_key(name, folders) for row, name in clashing.items() if row not in keys}
         uses = Counter([*tried.values(), *keys.values()])
         keys |= {row: key for row, key in tried.items() if uses[key] == 1}
-    used, numbers = set(keys.values()), Counter[str]()
+
+    used = set(keys.values())
+    repeats = Counter[str]()
     for row in sorted(clashing.keys() - keys.keys()):
-        stem = key = short_key(clashing[row])
-        while key in used or (
-            key != stem and key_hash(key) in taken[taken.searchsorted(np.uint64(key_hash(key))) :][:1]
-        ):
-            numbers[stem] += 1
-            key = f"{stem}_{numbers[stem] + 1}"
+        stem = short_key(clashing[row])
+        key = stem
+        while key in used or (key != stem and _is_among(key, taken)):
+            repeats[stem] += 1
+            key = f"{stem}_{repeats[stem] + 1}"
         keys[row] = key
         used.add(key)
     return keys
+
+
+def _keys_of(paths: Sequence[str]) -> list[str]:
+    # What the first and the last path have in common, all of them have.
+    common = os.path.commonpath([os.path.dirname(min(paths)), os.path.dirname(max(paths))])
+    start = len(common.rstrip("/")) + 1
+    stems = [path[start:].rpartition(".")[0] for path in paths]
+    longer = longer_keys(stems, stems.__getitem__)
+    return [longer.get(row) or short_key(stem) for row, stem in enumerate(stems)]
+
+
+def _stamps_of(name: str, paths: Sequence[str]) -> np.ndarray:
+    try:
+        found = map(os.stat, track(paths, f"Checking the files of {name}", len(paths)))
+        stamps = ((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino) for status in found)
+        return np.fromiter(stamps, FILE_STAMP)
+    except OSError as error:
+        raise UserError(
+            f"{name} names {error.filename}: {error.strerror}. Paths start at the list's folder. "
+            f"Restore it, or mend its line."
+        ) from None
 
 
 def from_files(name: str, paths: Sequence[str], labels: Sequence[Sequence[int]], classes: list[str] | None) -> Dataset:
     """`labels` has a list for each image."""
     if not paths:
         raise UserError(f"{name} holds no image or shard. Images end in {', '.join(IMAGE_EXTENSIONS)}; shards in tar.")
-    root = len(os.path.commonpath([os.path.dirname(min(paths)), os.path.dirname(max(paths))]).rstrip("/")) + 1
-    stems = [path[root:].rpartition(".")[0] for path in paths]
-    longer = longer_keys(stems, stems.__getitem__)
-    keys = [longer.get(row) or short_key(stem) for row, stem in enumerate(stems)]
+    keys = _keys_of(paths)
+    stamps = _stamps_of(name, paths)
     samples = np.zeros(len(paths), SAMPLE)
     samples["key_hash"] = np.fromiter(map(key_hash, keys), np.uint64)
     samples["label"] = [own[0] if own else UNLABELLED for own in labels]
-    extra = np.array([(row, label) for row, own in enumerate(labels) for label in own[1:]], np.int64).reshape(-1, 2)
-    try:
-        found = map(os.stat, track(paths, f"Checking the files of {name}", len(paths)))
-        stamps = np.fromiter(((s.st_size, s.st_mtime_ns, s.st_ctime_ns, s.st_ino) for s in found), FILE_STAMP)
-    except OSError as error:
-        raise UserError(
-            f"{name} names {error.filename}: {error.strerror}. Paths start at the list's folder. "
-            f"Restore it, or mend its line."
-        ) from None
-    samples["size"] = np.minimum(stamps["size"], 2**32 - 1)
+    samples["size"] = np.minimum(stamps["size"], MAX_STORED_SIZE)
+    pairs = [(row, label) for row, own in enumerate(labels) for label in own[1:]]
+    extra = np.array(pairs, np.int64).reshape(-1, 2)  # [labels, (row, label)]
+    first_labels = samples["label"][samples["label"] >= 0]
     return Dataset(
-        name,
-        digest(samples.tobytes(), classes, extra.tobytes()),
-        samples,
-        Strings.of(keys),
-        np.bincount(samples["label"][samples["label"] >= 0], minlength=extra[:, 1].max(initial=-1) + 1),
-        classes,
+        name=name,
+        fingerprint=digest(samples.tobytes(), classes, extra.tobytes()),
+        samples=samples,
+        keys=Strings.of(keys),
+        class_counts=np.bincount(first_labels, minlength=extra[:, 1].max(initial=-1) + 1),
+        classes=classes,
         files=Strings.of(paths),
         extra_labels=extra,
         skipped=int((samples["label"] == SKIPPED).sum()),
@@ -87,12 +110,14 @@ def from_files(name: str, paths: Sequence[str], labels: Sequence[Sequence[int]],
 def from_named_files(name: str, images: Sequence[tuple[Path, str]]) -> Dataset:
     """Each image comes with the name of its class."""
     classes = sort_classes(label for _, label in images)
-    number = {label: [number] for number, label in enumerate(classes)}
-    return from_files(name, [str(path) for path, _ in images], [number[label] for _, label in images], classes)
+    labels_of = {class_name: [label] for label, class_name in enumerate(classes)}
+    paths = [str(path) for path, _ in images]
+    labels = [labels_of[class_name] for _, class_name in images]
+    return from_files(name, paths, labels, classes)
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """The visible ones, sorted. None, for a file."""
+    """Returns the visible subfolders, sorted. A file has none."""
     if not folder.is_dir():
         return []
     with os.scandir(folder) as entries:
@@ -100,7 +125,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def holds_images(folder: Path) -> bool:
-    """Itself, and not in a subfolder."""
+    """Says whether images lie in the folder itself. Those in subfolders do not count."""
     if not folder.is_dir():
         return False
     with os.scandir(folder) as entries:
@@ -108,7 +133,7 @@ def holds_images(folder: Path) -> bool:
 
 
 def first_file_under(folder: Path, suffixes: tuple[str, ...]) -> Path | None:
-    """Any visible file with one of those endings, at any depth."""
+    """Returns any visible file with one of those endings, at any depth."""
     for parent, inner, names in os.walk(folder, followlinks=True):
         inner[:] = sorted(name for name in inner if not name.startswith(HIDDEN))
         for name in names:
@@ -122,8 +147,10 @@ def _images_under(folder: str, others: Counter[str], above: frozenset[str] = fro
     real = os.path.realpath(folder)
     if real in above:
         raise UserError(f"{folder} is a link to a folder above it. Remove the link.")
-    found, entries = [], sorted(os.scandir(folder), key=lambda entry: entry.name)
-    for entry in entries if above else track(entries, f"Listing {folder}", len(entries)):
+    found = []
+    entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    with_progress = entries if above else track(entries, f"Listing {folder}", len(entries))
+    for entry in with_progress:
         if entry.name.startswith(HIDDEN):
             continue
         _, dot, suffix = entry.name.lower().rpartition(".")
@@ -137,7 +164,10 @@ def _images_under(folder: str, others: Counter[str], above: frozenset[str] = fro
 
 
 def _doubt_about(parents: Sequence[str]) -> str | None:
-    """Given the folders that hold images, relative to the data set's. A class may have subfolders of its own."""
+    """Says why the subfolders may not be classes, though a class may have subfolders of its own.
+
+    `parents` are the folders that hold images, relative to the data set's.
+    """
     inner = defaultdict(set)
     for parent in parents:
         top, _, below = parent.partition("/")
@@ -153,8 +183,10 @@ def _doubt_about(parents: Sequence[str]) -> str | None:
         return f"{copy} holds the other class folders once more"
     uses = Counter(name for names in nested.values() for name in names)
     shared = sorted(name for name, count in uses.items() if count > 1 and not name.isdecimal())
-    if shared or (len(nested) > 1 and len(set(map(frozenset, nested.values()))) == 1):
-        return f"several of its subfolders hold the same folders, such as {(shared or sorted(uses))[0]}"
+    are_all_alike = len(nested) > 1 and len(set(map(frozenset, nested.values()))) == 1
+    if shared or are_all_alike:
+        example = shared[0] if shared else min(uses)
+        return f"several of its subfolders hold the same folders, such as {example}"
     if len(nested) == 1 and len(tops) <= 2:
         return f"{next(iter(nested))} holds folders of images itself"
     return None
@@ -168,8 +200,11 @@ def from_folder(folder: Path) -> Dataset:
     parents = [path[start:].rpartition("/")[0] for path in paths]
     tops = {parent: parent.partition("/")[0] for parent in set(parents)}
     classes = sort_classes(set(tops.values()) - {""})
-    number = {name: [label] for label, name in enumerate(classes)}
-    dataset = from_files(str(folder), paths, [number.get(tops[parent], []) for parent in parents], classes or None)
-    tables = [path for path in folder.glob("*.[ct]sv") if not classes] if {"csv", "tsv"} & others.keys() else []
+    labels_of = {name: [label] for label, name in enumerate(classes)}
+    labels = [labels_of.get(tops[parent], []) for parent in parents]
+    dataset = from_files(str(folder), paths, labels, classes or None)
+    tables = []
+    if not classes and ("csv" in others or "tsv" in others):
+        tables = list(folder.glob("*.[ct]sv"))
     doubt = f"{tables[0]} may hold its labels" if tables else _doubt_about(list(tops))
     return replace(dataset, other_files=dict(others), doubt=doubt)

@@ -25,7 +25,9 @@ MIN_RECURRING = 0.5  # of the words, for them to be labels
 _MISSING = ("", "nan", "n/a", "#n/a", "null", "<na>")
 _LINKING_WORDS = ("of", "and", "the", "with", "in", "or")
 _IMAGE = rf"\.(?:{'|'.join(IMAGE_EXTENSIONS)})"
-_ROW = re.compile(rf"""\s*("?)(.*?{_IMAGE})\s*\1\s*(?:([,;\t|]|\s)\s*(.*))?""", re.IGNORECASE)
+_ROW = re.compile(  # the groups are a quote, the image's path, a separator, and the rest
+    rf"""\s*("?)(.*?{_IMAGE})\s*\1\s*(?:([,;\t|]|\s)\s*(.*))?""", re.IGNORECASE
+)
 _WHOLE_NUMBER = re.compile(r"(-1|\d{1,7})([.,]0+)?")  # a spreadsheet may add decimals
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+(e[-+]?\d+)?", re.IGNORECASE)
 
@@ -34,7 +36,8 @@ def _label_cell(path: Path, number: int, separator: str | None, rest: str | None
     if separator == "|":
         return (rest or "").strip(' |"')
     delimiter = separator if separator and separator != " " else "\t"
-    cells = [cell.strip() for cell in next(csv.reader([rest or ""], delimiter=delimiter), []) if cell.strip()]
+    row = next(csv.reader([rest or ""], delimiter=delimiter), [])
+    cells = [cell.strip() for cell in row if cell.strip()]
     if len(cells) > 1:
         raise UserError(
             f"{path}, line {number}: more than a path and a label. Keep those two columns, and write several labels "
@@ -70,38 +73,56 @@ def _column(path: Path, names: list[str], kind: str, wanted: str | None, fitting
     return names.index(fitting[0])
 
 
-def _read_table(path: Path, lines: list[str], fields: Fields) -> Rows | None:
-    """A list with a heading, and more than a path and a label in that order. None for any other list."""
-    first = next((number for number, line in enumerate(lines) if re.search(_IMAGE, line, re.IGNORECASE)), 0)
-    delimiter = max(",;\t", key=lines[first - 1].count) if 0 < first <= MAX_HEADING_ROWS else ""
-    if not delimiter:
-        return None
-    heading, sample = csv.reader(lines[first - 1 : first + 1], delimiter=delimiter, skipinitialspace=True)
-    names = [name.strip() for name in heading]
-    filled = [cell for cell in sample if cell.strip()]
-    if len(names) != len(sample) or not any(map(_is_image, sample)) or (len(filled) < 3 and _is_image(filled[0])):
-        return None
-    image = _column(path, names, "image", fields.image, [name for name, cell in zip(names, sample) if _is_image(cell)])
-    others = [name for name in names if name and name != names[image]]
-    candidates = others if len(others) == 1 else like_labels(others)
-    label = image if fields.label == NONE else _column(path, names, "label", fields.label, candidates)
-    rows = [row for row in csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True) if any(row)]
-    if short := next((row for row in rows if len(row) <= max(image, label) or not _is_image(row[image])), None):
-        raise UserError(f"{path} has a row that does not fit its heading: {delimiter.join(short)[:80]!r}.")
+def _first_line_with_an_image(lines: list[str]) -> int:
+    """Returns 0 if there is none."""
+    for number, line in enumerate(lines):
+        if re.search(_IMAGE, line, re.IGNORECASE):
+            return number
+    return 0
+
+
+def _refuse_mixed_splits(path: Path, names: list[str], rows: list[list[str]], label: int) -> None:
     for number, name in enumerate(names):
         roles = {role_of(row[number].strip()) for row in rows if number < len(row)}
         if number != label and len(roles) > 1 and None not in roles:
             raise UserError(f"The column {name} of {path} mixes splits. Write a list for each, such as train.csv.")
+
+
+def _read_table(path: Path, lines: list[str], fields: Fields) -> Rows | None:
+    """Reads a list that has a heading, and more than a path and a label in that order. Returns None for any other."""
+    first = _first_line_with_an_image(lines)
+    if not 0 < first <= MAX_HEADING_ROWS:
+        return None
+    delimiter = max(",;\t", key=lines[first - 1].count)
+    heading, sample = csv.reader(lines[first - 1 : first + 1], delimiter=delimiter, skipinitialspace=True)
+    names = [name.strip() for name in heading]
+    image_columns = [name for name, cell in zip(names, sample) if _is_image(cell)]
+    if len(names) != len(sample) or not image_columns:
+        return None
+    filled = [cell for cell in sample if cell.strip()]
+    if len(filled) <= 2 and _is_image(filled[0]):  # only a path and a label
+        return None
+
+    image = _column(path, names, "image", fields.image, image_columns)
+    others = [name for name in names if name and name != names[image]]
+    candidates = others if len(others) == 1 else like_labels(others)
+    label = image if fields.label == NONE else _column(path, names, "label", fields.label, candidates)
+
+    rows = [row for row in csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True) if any(row)]
+    for row in rows:
+        if len(row) <= max(image, label) or not _is_image(row[image]):
+            raise UserError(f"{path} has a row that does not fit its heading: {delimiter.join(row)[:80]!r}.")
+    _refuse_mixed_splits(path, names, rows, label)
     paths = [_image_path(path.parent, row[image].strip()) for row in rows]
     cells = ["" if label == image else row[label].strip() for row in rows]
-    return Rows(paths, cells, [name for name in others if name != names[label]])
+    return Rows(paths, cells, unused_columns=[name for name in others if name != names[label]])
 
 
 def read_list(path: Path, fields: Fields = Fields()) -> Rows:
     """A line is a path and a label, with a comma, semicolon, tab or space between the two."""
     lines = [(number, line) for number, line in read_lines(path) if line.strip(',;\t| "')]
     lines = [(number, line) for number, line in lines if not line.startswith("#") or _ROW.fullmatch(line)]
-    if table := lines and _read_table(path, [line for _, line in lines], fields):
+    if table := _read_table(path, [line for _, line in lines], fields):
         return table
     paths: list[str] = []
     cells: list[str] = []
@@ -115,7 +136,8 @@ def read_list(path: Path, fields: Fields = Fields()) -> Rows:
                 )
             continue
         quote, name, separator, rest = row.groups()
-        paths.append(_image_path(path.parent, name.replace('""', '"') if quote else name))
+        unquoted = name.replace('""', '"') if quote else name
+        paths.append(_image_path(path.parent, unquoted))
         cells.append(_label_cell(path, number, separator, rest))
         if not cells[-1] and re.search(r"[,;\t]", name) and not os.path.exists(paths[-1]):
             raise UserError(f"{path}, line {number}: the image's path must be the first column, and its label next.")
@@ -126,7 +148,8 @@ def read_list(path: Path, fields: Fields = Fields()) -> Rows:
 
 def _split(cell: str, separator: str) -> list[str]:
     if cell.startswith("[") and cell.endswith("]"):  # as pandas writes a list
-        cell, separator = cell[1:-1], ","
+        cell = cell[1:-1]
+        separator = ","
     labels = (label.strip(" '\"") for label in re.split(separator, cell))
     return [label for label in labels if label]
 
@@ -147,8 +170,10 @@ def _are_combinations(split_cells: list[set[str]]) -> bool:
 
 def _cells_of_other_splits(path: Path) -> set[str]:
     """The lists of one task have to be read alike."""
+    if not role_within(path.stem):
+        return set()
     cells = set()
-    for other in path.parent.glob(f"*{path.suffix}") if role_within(path.stem) else ():
+    for other in path.parent.glob(f"*{path.suffix}"):
         if other != path and role_within(other.stem):
             with suppress(UserError):
                 cells.update(read_list(other).cells)
@@ -156,7 +181,7 @@ def _cells_of_other_splits(path: Path) -> set[str]:
 
 
 def _labels_in(path: Path, cells: Collection[str]) -> dict[str, list[str]]:
-    """For each distinct cell, its labels."""
+    """Returns the labels of each distinct cell."""
     numbers = [cell for cell in cells if _WHOLE_NUMBER.fullmatch(cell)]
     fractions = sorted(cell for cell in set(cells).difference(numbers) if _FRACTION.fullmatch(cell))
     if fractions and len(fractions) + len(numbers) == len(cells):
@@ -168,12 +193,14 @@ def _labels_in(path: Path, cells: Collection[str]) -> dict[str, list[str]]:
         return {cell: _split(cell, r"\|") for cell in cells}
     separator = "[,;]" if any(re.search("[,;]", cell) for cell in cells) else r"\s+"
     split = {cell: _split(cell, separator) for cell in cells}
-    example = next((cell for cell in sorted(cells) if len(split[cell]) > 1 and cell not in numbers), None)
-    if example and _are_combinations(
-        [set(_split(cell, separator)) for cell in {*cells, *_cells_of_other_splits(path)}]
-    ):
-        warn(f"{path}: {example!r} is read as {len(split[example])} labels. If it is one name, write '{path}#all'.")
-        return split
+    with_several = [cell for cell in cells if len(split[cell]) > 1 and cell not in numbers]
+    if with_several:
+        cells_of_task = {*cells, *_cells_of_other_splits(path)}
+        if _are_combinations([set(_split(cell, separator)) for cell in cells_of_task]):
+            example = min(with_several)
+            count = len(split[example])
+            warn(f"{path}: {example!r} is read as {count} labels. If it is one name, write '{path}#all'.")
+            return split
     return {cell: [cell] for cell in cells}
 
 
@@ -200,7 +227,9 @@ def _refuse_two_spellings(path: Path, classes: list[str]) -> None:
 def from_list(path: Path, fields: Fields = Fields(), as_it_is: bool = False) -> Dataset:
     """With `as_it_is`, a cell is one label whatever it holds."""
     rows = read_list(path, fields)
-    cells = {cell for cell in rows.cells if cell.lower() not in _MISSING and fields.label != NONE}
+    cells: set[str] = set()
+    if fields.label != NONE:
+        cells = {cell for cell in rows.cells if cell.lower() not in _MISSING}
     labels_of = {cell: [cell] for cell in cells} if as_it_is else _labels_in(path, cells)
     given = {label for labels in labels_of.values() for label in labels}
     classes = None
@@ -212,6 +241,8 @@ def from_list(path: Path, fields: Fields = Fields(), as_it_is: bool = False) -> 
         number = {name: label for label, name in enumerate(classes)}
     if given <= {"0", "1"} and any(len(labels) > 2 for labels in labels_of.values()):
         raise UserError(f"{path} marks every class with 0 or 1. List the classes that apply, as in cat|red or 3|5.")
-    numbered = {cell: list(dict.fromkeys(map(number.__getitem__, labels))) for cell, labels in labels_of.items()}
+    numbered = {}
+    for cell, names in labels_of.items():
+        numbered[cell] = list(dict.fromkeys(number[name] for name in names))  # in order, without repeats
     paths, labels = _one_row_an_image(rows.paths, [numbered.get(cell, []) for cell in rows.cells])
     return replace(from_files(str(path), paths, labels, classes), unused_fields=rows.unused_columns)

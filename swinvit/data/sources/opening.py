@@ -10,8 +10,9 @@ from swinvit.data.dataset import Dataset
 from swinvit.data.fields import NONE, Fields
 from swinvit.data.remote.addresses import is_remote, shard_name
 from swinvit.data.remote.download import PATIENCE_MINUTES
-from swinvit.data.shards.index import MANIFEST, fields_of, read_index
+from swinvit.data.shards.index import read_index
 from swinvit.data.shards.indexing import build_index, default_place, places
+from swinvit.data.shards.manifest import MANIFEST, class_origin_of, fields_of, stored_addresses
 from swinvit.data.shards.outdated import OutdatedIndex, changed_class_list, check_unchanged
 from swinvit.data.shards.seekable import copies_of, make_copies
 from swinvit.data.sources.folders import from_folder
@@ -22,17 +23,18 @@ from swinvit.data.sources.understanding import summary_of
 from swinvit.data.split_names import TRAIN
 from swinvit.disks import cache_home
 from swinvit.errors import UserError
-from swinvit.files import digest, read_json
+from swinvit.files import digest
 from swinvit.partials import scratch_folder
 from swinvit.processes import ArrayTask
 from swinvit.recipe.schema import Address
 
 MAX_BYTES_INDEXED_IN_PASSING = 50 << 30
 MAX_BYTES_CONVERTED_IN_PASSING = 20 << 30  # of parquet files, whose copies go to the home folder
+ASSUMED_REMOTE_BYTES = 1 << 30  # of a remote shard, so that no server has to be asked
 
 
 def require_shards(source: Source) -> None:
-    """Those that a data file lists may have been deleted since."""
+    """The shards that a data file lists may have been deleted since."""
     for shard in source.shards or []:
         if not (is_remote(shard) or os.path.isfile(shard)):
             raise UserError(f"{source.name} lists {shard}, which does not exist. Restore it.")
@@ -48,7 +50,8 @@ def as_tars(source: Source) -> Source:
     stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(os.stat, shards)]
     if sum(size for size, _, _ in stamps) > MAX_BYTES_CONVERTED_IN_PASSING:
         raise UserError(f"{source.name} is too large to convert in passing. Run: swinvit pack '{source.name}' OUT")
-    copies = copies_of(shards, cache_home() / "tasks" / digest(shards, stamps, source.fields.key()), source.fields)
+    folder = cache_home() / "tasks" / digest(shards, stamps, source.fields.key())
+    copies = copies_of(shards, folder, source.fields)
     if len(copies) < len(shards):
         raise UserError(f"{source.name} has a .parquet file that is something else. Download it again.")
     if not all(copy.path.exists() for copy in copies):
@@ -57,8 +60,10 @@ def as_tars(source: Source) -> Source:
 
 
 def existing_index(source: Source) -> Path | None:
+    if source.index:
+        return source.index
     candidates = places(source.shards, source.fields) if source.shards else []
-    return source.index or next((place for place in candidates if (place / MANIFEST).exists()), None)
+    return next((place for place in candidates if (place / MANIFEST).exists()), None)
 
 
 def _read_checked(source: Source, index: Path, check: bool, patience_minutes: float) -> Dataset:
@@ -73,22 +78,21 @@ def _read_checked(source: Source, index: Path, check: bool, patience_minutes: fl
 
 def _index_in_passing(source: Source, classes: list[str] | None, patience_minutes: float) -> Path:
     assert source.shards
-    size = sum(1 << 30 if is_remote(shard) else os.path.getsize(shard) for shard in source.shards)
+    size = sum(ASSUMED_REMOTE_BYTES if is_remote(shard) else os.path.getsize(shard) for shard in source.shards)
     if size > MAX_BYTES_INDEXED_IN_PASSING:
         raise UserError(f"{source.name} has no index yet, or an outdated one. Run: swinvit index '{source.name}'")
     index = places(source.shards, source.fields)[-1]
     say(f"Indexing {source.name} into {index}")
     with scratch_folder(index) as work:  # its own, since the tasks of an array may all get here at once
-        build_index(source.shards, index, source.fields, classes, None, patience_minutes, work)
+        build_index(source.shards, index, source.fields, classes, patience_minutes=patience_minutes, work=work)
     return index
 
 
 def _given_classes(index: Path) -> list[str] | None:
-    """Those that `swinvit index --classes` gave it. Version 1 does not say, so the list beside it tells."""
-    manifest = read_json(index / MANIFEST)
-    if "classes_given" in manifest:
-        return manifest["classes"] if manifest["classes_given"] else None
-    addresses = [os.path.normpath(index / shard["address"]) for shard in manifest["shards"]]
+    """Returns those that `swinvit index --classes` gave it. Version 1 does not say, so the list beside it tells."""
+    if origin := class_origin_of(index):
+        return origin.given
+    addresses = [os.path.normpath(index / address) for address in stored_addresses(index)]
     dataset = read_index(index, str(index), addresses)
     follows_list = changed_class_list(dataset, index) or classes_beside(addresses[:1])[0] == dataset.classes
     return None if follows_list else dataset.classes
@@ -97,13 +101,11 @@ def _given_classes(index: Path) -> list[str] | None:
 def _open_files(source: Source) -> Dataset:
     if source.listing:
         dataset = source.listing()
+    elif source.files and source.files.is_file():
+        dataset = from_list(source.files, source.fields, source.as_it_is)
     else:
         assert source.files
-        dataset = (
-            from_list(source.files, source.fields, source.as_it_is)
-            if source.files.is_file()
-            else from_folder(source.files)
-        )
+        dataset = from_folder(source.files)
     return without_labels(dataset) if source.fields.label == NONE else dataset
 
 
@@ -116,7 +118,7 @@ def _open_shards(source: Source, index: Path | None, check: bool, patience_minut
         if not source.shards or index != places(source.shards, source.fields)[-1]:
             raise
     _index_in_passing(source, _given_classes(index), patience_minutes)
-    return _read_checked(source, index, False, patience_minutes)
+    return _read_checked(source, index, check=False, patience_minutes=patience_minutes)
 
 
 def open_source(
@@ -152,9 +154,12 @@ def index_source(
     if source.files or source.listing:
         raise UserError(f"{source.name} holds no shards. Images are read as they lie, or `swinvit pack` makes shards.")
     require_shards(source)
-    shards, fields = source.shards, source.fields
+    shards = source.shards
+    fields = source.fields
     if source.index:
-        shards = shards or list(dict.fromkeys(shard.address for shard in read_index(source.index, source.name).shards))
+        if not shards:
+            indexed = read_index(source.index, source.name).shards
+            shards = list(dict.fromkeys(shard.address for shard in indexed))
         classes = classes or _given_classes(source.index)
         fields = replace(fields_of(source.index), usual_names_only=False)
     assert shards

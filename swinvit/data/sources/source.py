@@ -55,8 +55,9 @@ def shards_source(shards: list[str], name: str, fields: Fields) -> Source:
 
 
 def source_at(path: Path, fields: Fields) -> Source:
-    """One file or folder as it is, with no looking for splits in it."""
-    name, whole = str(path), f"{path}#{AS_IT_IS}"
+    """Takes one file or folder as it is, with no looking for splits in it."""
+    name = str(path)
+    whole = f"{path}#{AS_IT_IS}"
     if path.is_file() and path.suffix.lower() in LIST_SUFFIXES:
         return Source(name, name, files=path, fields=fields)
     if not path.is_dir():
@@ -74,8 +75,11 @@ def source_at(path: Path, fields: Fields) -> Source:
 
 
 def joined_shards(address: Address, places: list[str], fields: Fields, shards_of: Callable[[str], list[str]]) -> Source:
-    """Several shards, or folders of them, as one data set. `shards_of` gives those of a folder."""
+    """Joins several shards, or folders of them, into one data set. `shards_of` gives those of a folder."""
     shards = []
     for place in places:
-        shards += shards_of(place) if not is_remote(place) and os.path.isdir(place) else [place]
+        if not is_remote(place) and os.path.isdir(place):
+            shards += shards_of(place)
+        else:
+            shards.append(place)
     return Source(describe(address), address, shards=shards, fields=fields)

@@ -24,28 +24,32 @@ def used_classes(dataset: Dataset) -> list[str]:
 
 
 def _some_of(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:NAMES_SHOWN])) + (", ..." if len(names) > NAMES_SHOWN else "")
+    shown = [repr(name) for name in names[:NAMES_SHOWN]]
+    if len(names) > NAMES_SHOWN:
+        shown.append("...")
+    return ", ".join(shown)
 
 
 def summary_of(dataset: Dataset) -> str:
     classes = used_classes(dataset)
-    facts = [f"{len(dataset) - dataset.skipped:,} images"]
-    facts[0] += (
-        f" in {len(classes):,} {'classes' if classes[1:] else 'class'} ({_some_of(classes)})"
-        if classes
-        else " without labels"
-    )
+    images = len(dataset) - dataset.skipped
+    if classes:
+        noun = "class" if len(classes) == 1 else "classes"
+        facts = [f"{images:,} images in {len(classes):,} {noun} ({_some_of(classes)})"]
+    else:
+        facts = [f"{images:,} images without labels"]
     if several := len(np.unique(dataset.extra_labels[:, 0])):
         facts.append(f"{several:,} with several labels")
     if classes and dataset.unlabelled:
         facts.append(f"{dataset.unlabelled:,} without a label")
     if dataset.captions is not None:
-        facts.append(f"{np.count_nonzero(np.diff(dataset.captions.ends, prepend=0)):,} with a caption")
+        lengths = np.diff(dataset.captions.ends, prepend=0)
+        facts.append(f"{np.count_nonzero(lengths):,} with a caption")
     return ", ".join(facts)
 
 
 def announce(dataset: Dataset, title: str) -> None:
-    """What the data set holds, and what of its files or fields is not read."""
+    """Says what the data set holds, and what of its files or fields is not read."""
     say(f"{title}: {dataset.name}, {summary_of(dataset)}.")
     if dataset.skipped:
         say(f"  Left out: {dataset.skipped:,} images whose label is -1.")
@@ -79,7 +83,8 @@ def require_no_doubt(dataset: Dataset) -> None:
 def require_real_classes(dataset: Dataset, are_known: bool = False, remedy: str = "") -> None:
     """`are_known` is for classes that a list or a model's head vouches for, which may then have one image each."""
     require_no_doubt(dataset)
-    classes, images = used_classes(dataset), len(dataset) - dataset.skipped
+    classes = used_classes(dataset)
+    images = len(dataset) - dataset.skipped
     if len(classes) < 2:
         found = f"only one class, {classes[0]!r}" if classes else "no labels"
         raise UserError(

@@ -15,14 +15,17 @@ from swinvit.errors import UserError
 FIELDS = ("image", "label")
 WHOLE = ""  # the key of a PATH that is followed only by fields
 _KEY = "|".join([*ROLES, *FIELDS])
-MAX_DEPTH, MAX_FOLDERS = 4, 12  # of the search for what to suggest
+# These two limit the search for what to suggest.
+MAX_DEPTH = 4
+MAX_FOLDERS = 12
 
 
 def explicit_parts(address: str) -> dict[str, str] | None:
-    """The addresses by role, and any fields. None for an address that is not in the explicit form."""
+    """Returns the addresses by role, and any fields, or None for an address that is not in the explicit form."""
     pieces = re.split(rf"\s*,\s*(?=(?:{_KEY}):)", address, flags=re.IGNORECASE)
     begins_with_a_key = re.match(rf"({_KEY}):(?!:)", address, re.IGNORECASE)
-    if not (begins_with_a_key or pieces[1:]) or os.path.exists(address):
+    has_a_key = begins_with_a_key or len(pieces) > 1
+    if not has_a_key or os.path.exists(address):
         return None
     parts = {} if begins_with_a_key else {WHOLE: pieces.pop(0)}
     for part in pieces:
@@ -30,7 +33,9 @@ def explicit_parts(address: str) -> dict[str, str] | None:
         if name.lower() in parts or not value.strip():
             raise UserError(f"A task gives `{name}:` twice, or with nothing after it. Write train:A,val:B,test:C.")
         parts[name.lower()] = value.strip()
-    if bool(parts.keys() & ROLES) == (WHOLE in parts):
+    names_splits = any(role in parts for role in ROLES)
+    names_the_whole = WHOLE in parts
+    if names_splits == names_the_whole:  # it has to do one or the other
         raise UserError("Write a task as PATH,label:FIELD or as train:A,test:B,label:FIELD.")
     return parts
 
@@ -40,7 +45,7 @@ def joined_parts(parts: dict[str, str]) -> str:
 
 
 def _data_under(folder: Path, depth: int = 0) -> Iterator[Path]:
-    """Sets of class folders, folders of shards, and lists that have a split's name."""
+    """Yields sets of class folders, folders of shards, and lists that have a split's name."""
     inner = subfolders(folder)[:MAX_FOLDERS]
     if any(each.name.lower() == "masks" for each in inner):
         return
@@ -49,21 +54,24 @@ def _data_under(folder: Path, depth: int = 0) -> Iterator[Path]:
         return
     for suffix in LIST_SUFFIXES:
         yield from (path for path in sorted(folder.glob(f"*{suffix}")) if role_within(path.stem))
-    for each in inner if depth < MAX_DEPTH else []:
-        yield from _data_under(each, depth + 1)
+    if depth < MAX_DEPTH:
+        for each in inner:
+            yield from _data_under(each, depth + 1)
 
 
 def explicit_form(root: Path) -> str:
-    """Sentences that show what to type, filled in with what the folder holds."""
+    """Returns sentences that show what to type, filled in with what the folder holds."""
     found = list(_data_under(root))[:MAX_FOLDERS]
     parts: dict[str, str] = {}
     for path in found:
         if role := role_within(str(path.relative_to(root))):
             parts.setdefault(role, str(path))
     if TRAIN not in parts:
-        parts[TRAIN] = next((str(path) for path in found if str(path) not in parts.values()), "PATH")
+        unassigned = [str(path) for path in found if str(path) not in parts.values()]
+        parts[TRAIN] = unassigned[0] if unassigned else "PATH"
     if not found:
         parts[TEST] = "PATH"
-    form = shlex.quote("NAME=" + joined_parts({role: parts[role] for role in ROLES if role in parts}))
+    in_order = {role: parts[role] for role in ROLES if role in parts}
+    form = shlex.quote("NAME=" + joined_parts(in_order))
     seen = f"There is data in {', '.join(map(str, found))}. " if found else ""
     return f"{seen}Give the data that you mean, or a `path,label` list. For a task, name its splits: {form}"

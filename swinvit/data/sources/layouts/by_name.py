@@ -8,7 +8,7 @@ from pathlib import Path
 from swinvit.data.fields import NONE, Fields
 from swinvit.data.remote.addresses import SHARD_SUFFIXES, shard_name, shards_in
 from swinvit.data.shards.parquet import has_secret_labels
-from swinvit.data.sources.folders import IMAGE_SUFFIXES, first_file_under, holds_images, subfolders
+from swinvit.data.sources.folders import HIDDEN, IMAGE_SUFFIXES, first_file_under, holds_images, subfolders
 from swinvit.data.sources.layouts.asking import explicit_form
 from swinvit.data.sources.layouts.layout import Layout
 from swinvit.data.sources.lists import LIST_SUFFIXES
@@ -40,14 +40,17 @@ def timm_shards(root: Path, fields: Fields) -> Layout | None:
             own = replace(fields, label=fields.label or split.get("alt_label") or None)
             source = Source(f"{root}#{name}", f"{root}#{name}", shards=shards, fields=own)
             role = role_of(name)
-            splits[role if role and role not in splits else name] = source
+            if role and role not in splits:
+                splits[role] = source
+            else:
+                splits[name] = source
     except (KeyError, TypeError, AttributeError):
         raise UserError(f"{info} does not list `filenames` under `splits`. Name the shards by a pattern.") from None
     return Layout("timm's shards", splits, root=root)
 
 
 def shards_by_split(root: Path, fields: Fields) -> Layout | None:
-    """Such as train-0000.tar beside val-0000.tar, or Hugging Face's data/train-00000-of-00002.parquet."""
+    """Recognises train-0000.tar beside val-0000.tar, or Hugging Face's data/train-00000-of-00002.parquet."""
     by_role = defaultdict(list)
     for shard in shards_in(root):
         by_role[role_within(shard_name(shard))].append(shard)
@@ -56,11 +59,14 @@ def shards_by_split(root: Path, fields: Fields) -> Layout | None:
     if len(roles) < 2 or is_one_tar_a_class:
         return None
     splits = {role: shards_source(by_role[role], f"{root}#{role}", fields) for role in roles}
-    others = {"other": shards_source(by_role[None], f"{root}#other", fields)} if None in by_role else {}
-    tested = by_role.get(TEST, [""])[0]
-    is_secret = tested.endswith(".parquet") and has_secret_labels(tested, fields)
-    unlabelled = {TEST: splits.pop(TEST)} if is_secret else {}
-    return Layout("shards named by split", splits | others, unlabelled)
+    if None in by_role:
+        splits["other"] = shards_source(by_role[None], f"{root}#other", fields)
+    unlabelled = {}
+    if TEST in by_role:
+        tested = by_role[TEST][0]
+        if tested.endswith(".parquet") and has_secret_labels(tested, fields):
+            unlabelled[TEST] = splits.pop(TEST)
+    return Layout("shards named by split", splits, unlabelled)
 
 
 def _has_labels(entry: Path) -> bool:
@@ -86,11 +92,12 @@ def _without_unlabelled(entries: list[Path]) -> list[Path]:
 
 
 def named_splits(root: Path, fields: Fields) -> Layout | None:
-    """train/ beside val/ or test/, or lists of those names."""
+    """Recognises train/ beside val/ or test/, or lists of those names."""
     found = _entries_by_role(root)
-    if any(holds_images(folder) for folder in (subfolders(root) if found else []) if not role_of(folder.name)):
+    if found and any(holds_images(folder) for folder in subfolders(root) if not role_of(folder.name)):
         # These are class folders, of which one may be called "train", as in CIFAR-100.
-        found = {role: [entry for entry in entries if not holds_images(entry)] for role, entries in found.items()}
+        for role, entries in found.items():
+            found[role] = [entry for entry in entries if not holds_images(entry)]
     chosen = {role: _without_unlabelled(entries) for role, entries in found.items() if entries}
     if not chosen:
         return None
@@ -113,7 +120,7 @@ def _could_hold_test_images(entry: Path, layout: Layout) -> bool:
     """Where the splits are lists, a folder is where their images lie, unless its name says otherwise."""
     by_lists = any(source.files and source.files.is_file() for source in layout.splits.values())
     is_named_so = bool(PERHAPS_FOR_TESTING.search(entry.name))
-    if entry.name.startswith((".", "__MACOSX")) or FOR_TRAINING.match(entry.name):
+    if entry.name.startswith(HIDDEN) or FOR_TRAINING.match(entry.name):
         return False
     if entry.is_dir():
         return (is_named_so or not by_lists) and first_file_under(entry, IMAGE_SUFFIXES + SHARD_SUFFIXES) is not None
@@ -124,14 +131,16 @@ def _could_hold_test_images(entry: Path, layout: Layout) -> bool:
 
 
 def other_splits(layout: Layout) -> dict[str, Source]:
-    """What a data set's folder holds that could be test images, besides the splits that swinvit would use."""
+    """Returns what a data set's folder holds that could be test images, besides the splits that swinvit would use."""
     used = [source for source in (layout.pool, layout.val, layout.test) if source]
     known = layout.splits | layout.unlabelled
     found = {name: source for name, source in known.items() if source not in used and not FOR_TRAINING.match(name)}
-    root, names = layout.root, {source.name for source in known.values()}
+    root = layout.root
     if root is None or ((root / TIMM_INFO).exists() and not is_packed(root)):
         return found
-    for entry in subfolders(root) if is_packed(root) else sorted(root.iterdir()):
+    names = {source.name for source in known.values()}
+    entries = subfolders(root) if is_packed(root) else sorted(root.iterdir())
+    for entry in entries:
         if str(entry) not in names and _could_hold_test_images(entry, layout):
             found[entry.name] = source_at(entry, Fields())
     return found

@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image
 
 from swinvit.data.fields import Fields
-from swinvit.data.shards.index import merge_parts, write_part
+from swinvit.data.shards.merging import merge_parts
+from swinvit.data.shards.parts import write_part
 from swinvit.data.shards.writer import Sample, write_shard
 from swinvit.data.sources.layouts.layout import Layout
 from swinvit.data.sources.source import PACKED_INDEX, is_packed, source_at
@@ -23,8 +24,9 @@ from swinvit.files import digest
 from swinvit.partials import abandoned_partials, remove, scratch_folder
 
 MARKERS = ("test_batch", "test_batch.bin", "meta", "fine_label_names.txt")
-CIFAR_BYTES = 3 * 32 * 32
-MAX_ARCHIVE_MEMBER = 1 << 28
+CIFAR_SIDE = 32
+CIFAR_BYTES = 3 * CIFAR_SIDE * CIFAR_SIDE
+MAX_ARCHIVE_MEMBER = 1 << 28  # CIFAR's largest file has about half as many bytes
 
 
 def converted_folder(*sources: Path) -> Path:
@@ -33,7 +35,7 @@ def converted_folder(*sources: Path) -> Path:
 
 
 def write_arrays(folder: Path, images: np.ndarray, labels: Sequence[int], classes: list[str] | None) -> str:
-    """As one shard of PNG files, which loses nothing."""
+    """Writes the images as one shard of PNG files, which loses nothing."""
 
     def samples() -> Iterable[Sample]:
         for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
@@ -52,7 +54,7 @@ def write_arrays(folder: Path, images: np.ndarray, labels: Sequence[int], classe
 
 
 def pickled_literals(data: bytes) -> dict[bytes, list[Any]]:
-    """The strings and numbers that follow each of CIFAR's keys in a pickle. It is only disassembled, never run."""
+    """Returns the strings and numbers that follow each of CIFAR's keys in a pickle, which is read but never run."""
     keys = {b"data", b"labels", b"fine_labels", b"coarse_labels", b"filenames", b"batch_label"}
     keys |= {b"label_names", b"fine_label_names", b"coarse_label_names", b"num_cases_per_batch", b"num_vis"}
     found: dict[bytes, list[Any]] = {}
@@ -60,7 +62,8 @@ def pickled_literals(data: bytes) -> dict[bytes, list[Any]]:
     for opcode, value, _ in pickletools.genops(data):
         if not any(kind in opcode.name for kind in ("STRING", "UNICODE", "BYTES", "INT")):
             continue
-        value = value.encode("latin-1") if isinstance(value, str) else value
+        if isinstance(value, str):
+            value = value.encode("latin-1")
         if isinstance(value, bytes) and value in keys:
             current = found.setdefault(value, [])
         else:
@@ -68,55 +71,71 @@ def pickled_literals(data: bytes) -> dict[bytes, list[Any]]:
     return found
 
 
-def cifar_files(path: Path) -> dict[str, bytes]:
-    def wanted(name: str) -> bool:
-        return (
-            name.removesuffix(".bin") in ("train", "test", "test_batch")
-            or "meta" in name
-            or "data_batch" in name
-            or "label_names" in name
-        )
+def _is_wanted(name: str) -> bool:
+    if name.removesuffix(".bin") in ("train", "test", "test_batch"):
+        return True
+    return any(word in name for word in ("meta", "data_batch", "label_names"))
 
+
+def cifar_files(path: Path) -> dict[str, bytes]:
     if path.is_dir():
-        return {file.name: file.read_bytes() for file in path.iterdir() if file.is_file() and wanted(file.name)}
+        return {file.name: file.read_bytes() for file in path.iterdir() if file.is_file() and _is_wanted(file.name)}
+    files = {}
     with tarfile.open(path, "r|*") as tar:
-        members = (m for m in tar if m.isfile() and m.size < MAX_ARCHIVE_MEMBER and wanted(Path(m.name).name))
-        return {Path(member.name).name: tar.extractfile(member).read() for member in members}  # type: ignore[union-attr]
+        for member in tar:
+            name = Path(member.name).name
+            if member.isfile() and member.size < MAX_ARCHIVE_MEMBER and _is_wanted(name):
+                file = tar.extractfile(member)
+                assert file
+                files[name] = file.read()
+    return files
 
 
 def _cifar_batch(name: str, data: bytes) -> tuple[np.ndarray, list[int]]:
-    if name.endswith(".bin"):  # each image follows its label, or its coarse and fine labels
-        records = np.frombuffer(data, np.uint8).reshape(-1, CIFAR_BYTES + (1 if "batch" in name else 2))
-        return records[:, -CIFAR_BYTES:], records[:, -CIFAR_BYTES - 1].tolist()
+    """Returns the pixels [images, CIFAR_BYTES] and the labels."""
+    if name.endswith(".bin"):
+        label_bytes = 1 if "batch" in name else 2  # CIFAR-100 has a coarse label before the fine one
+        records = np.frombuffer(data, np.uint8).reshape(-1, label_bytes + CIFAR_BYTES)
+        return records[:, label_bytes:], records[:, label_bytes - 1].tolist()
     literals = pickled_literals(data)
-    pixels = max((value for value in literals[b"data"] if isinstance(value, bytes)), key=len)
-    return np.frombuffer(pixels, np.uint8).reshape(-1, CIFAR_BYTES), literals.get(b"fine_labels") or literals[b"labels"]
+    longest = max((value for value in literals[b"data"] if isinstance(value, bytes)), key=len)
+    pixels = np.frombuffer(longest, np.uint8).reshape(-1, CIFAR_BYTES)
+    return pixels, literals.get(b"fine_labels") or literals[b"labels"]
+
+
+def _class_names(files: dict[str, bytes]) -> list[str]:
+    if text := files.get("batches.meta.txt") or files.get("fine_label_names.txt"):
+        names = text.split()
+    else:
+        meta = pickled_literals(files.get("batches.meta") or files["meta"])
+        names = meta.get(b"fine_label_names") or meta[b"label_names"]
+    return [name.decode() for name in names]
+
+
+def _convert_split(files: dict[str, bytes], prefixes: tuple[str, ...], folder: Path, classes: list[str]) -> None:
+    batches = [_cifar_batch(name, files[name]) for name in sorted(files) if name.startswith(prefixes)]
+    pixels, labels = zip(*batches)
+    planes = np.concatenate(pixels).reshape(-1, 3, CIFAR_SIDE, CIFAR_SIDE)  # [images, 3, H, W]
+    images = planes.transpose(0, 2, 3, 1)  # [images, H, W, 3]
+    write_arrays(folder, images, np.concatenate(labels).tolist(), classes)
 
 
 def convert_cifar(path: Path) -> tuple[str, str]:
-    """From the official archive, Python or binary, packed or unpacked."""
-    folder = converted_folder(*(sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]))
-    if all(is_packed(folder / split) for split in ("train", "test")):
-        return str(folder / "train"), str(folder / "test")
+    """Returns the training and test folders, made from the official archive: Python or binary, packed or unpacked."""
+    sources = sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]
+    folder = converted_folder(*sources)
+    train = folder / "train"
+    test = folder / "test"
+    if is_packed(train) and is_packed(test):
+        return str(train), str(test)
     try:
         files = cifar_files(path)
-        if text := files.get("batches.meta.txt") or files.get("fine_label_names.txt"):
-            names = text.split()
-        else:
-            meta = pickled_literals(files.get("batches.meta") or files["meta"])
-            names = meta.get(b"fine_label_names") or meta[b"label_names"]
-        addresses = []
-        for split, prefixes in (("train", ("data_batch", "train")), ("test", ("test",))):
-            pixels, labels = zip(
-                *(_cifar_batch(name, files[name]) for name in sorted(files) if name.startswith(prefixes))
-            )
-            images = np.concatenate(pixels).reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
-            addresses.append(
-                write_arrays(folder / split, images, np.concatenate(labels).tolist(), [n.decode() for n in names])
-            )
+        classes = _class_names(files)
+        _convert_split(files, ("data_batch", "train"), train, classes)
+        _convert_split(files, ("test",), test, classes)
     except (KeyError, ValueError, TypeError, EOFError, tarfile.TarError) as error:
         raise UserError(f"{path} is not a whole CIFAR archive ({error!r}). Download it again.") from None
-    return addresses[0], addresses[1]
+    return str(train), str(test)
 
 
 def cifar(root: Path) -> Layout | None:

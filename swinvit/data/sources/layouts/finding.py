@@ -13,7 +13,7 @@ from swinvit.data.sources.layouts import by_name, imagenet, published
 from swinvit.data.sources.layouts.asking import WHOLE, explicit_form, explicit_parts
 from swinvit.data.sources.layouts.cifar import cifar
 from swinvit.data.sources.layouts.layout import Layout, confirmed
-from swinvit.data.sources.source import AS_IT_IS, PACKING, Source, joined_shards, source_at
+from swinvit.data.sources.source import AS_IT_IS, PACKING, Source, is_packed, joined_shards, source_at
 from swinvit.data.split_names import ROLES, TEST, TRAIN, role_of
 from swinvit.errors import UserError
 from swinvit.recipe.schema import Address
@@ -35,15 +35,19 @@ PUBLISHED: list[Recogniser] = [
 # What the archives unpack to, and where torchvision puts them.
 WRAPPERS = {"cifar-10-batches-py", "cifar-100-python", "oxford-iiit-pet", "flowers-102", "food-101", "dtd"}
 WRAPPERS |= {"CUB_200_2011", "caltech-101", "caltech101", "tiny-imagenet-200"}
-MAX_WRAPPERS, MAX_LEVELS_UP = 2, 4
+MAX_WRAPPERS = 2  # torchvision's folder, and the archive's own within it
+MAX_LEVELS_UP = 4  # Kaggle's ImageNet has its splits at ILSVRC/Data/CLS-LOC/train
 
 
 def _first(recognisers: list[Recogniser], root: Path) -> Layout | None:
-    return next(filter(None, (recognise(root) for recognise in recognisers)), None)
+    for recognise in recognisers:
+        if layout := recognise(root):
+            return layout
+    return None
 
 
 def _published_in(root: Path, depth: int = 0) -> Layout | None:
-    """Also inside the folder that its archive unpacks to."""
+    """Also looks inside the folder that a data set's archive unpacks to."""
     found = _first(PUBLISHED, root)
     if found or depth == MAX_WRAPPERS or not root.is_dir() or (root / TRAIN).is_dir():
         return found
@@ -56,7 +60,7 @@ def _published_in(root: Path, depth: int = 0) -> Layout | None:
 
 
 def _published_above(path: Path) -> Layout | None:
-    """For a folder or tar inside one of ImageNet's downloads."""
+    """Recognises a folder or tar inside one of ImageNet's downloads."""
     for root in path.parents[:MAX_LEVELS_UP]:
         layout = _first(WITH_LABELS_APART, root)
         if layout is None:
@@ -71,7 +75,8 @@ def _published_above(path: Path) -> Layout | None:
 
 
 def _by_name(root: Path, fields: Fields) -> Layout | None:
-    if is_index(root) or ((root / PACKING).exists() and not by_name.is_packed(root)):
+    is_being_packed = (root / PACKING).exists() and not is_packed(root)
+    if is_index(root) or is_being_packed:
         return None
     kinds = (by_name.packed, by_name.timm_shards, by_name.shards_by_split, by_name.named_splits)
     layout = _first([partial(kind, fields=fields) for kind in kinds], root)
@@ -81,7 +86,7 @@ def _by_name(root: Path, fields: Fields) -> Layout | None:
 def _hub_repository(root: Path, fields: Fields) -> Layout | None:
     """A data set from Hugging Face keeps its parquet files in data/, or in a folder for each configuration."""
     folders = subfolders(root)
-    if any(map(holds_images, folders[:1])) or shards_in(root):
+    if (folders and holds_images(folders[0])) or shards_in(root):
         return None
     firsts = [first_file_under(folder, (".parquet", *IMAGE_SUFFIXES)) for folder in folders]
     inner = [folder for folder, first in zip(folders, firsts) if first and first.suffix == ".parquet"]
@@ -92,7 +97,8 @@ def _hub_repository(root: Path, fields: Fields) -> Layout | None:
 
 def _real_labels_near(path: Path) -> Path | None:
     near = [path, path.parent] if role_of(path.name) or path.is_file() else [path]
-    return next((folder / "real.json" for folder in near if (folder / "real.json").exists()), None)
+    candidates = (folder / "real.json" for folder in near)
+    return next(filter(Path.exists, candidates), None)
 
 
 def _layout_at(path: Path, fields: Fields) -> Layout:
@@ -109,7 +115,9 @@ def _explicit(parts: dict[str, str], fields: Fields) -> Layout:
     if WHOLE in parts:
         return find_layout(parts[WHOLE], fields)
     splits = {}
-    for role in filter(parts.__contains__, ROLES):
+    for role in ROLES:
+        if role not in parts:
+            continue
         layout = find_layout(parts[role], fields)
         own = layout.test if role == TEST else None
         splits[role] = confirmed(own or layout.best_for(role, describe(parts[role])))
@@ -117,12 +125,15 @@ def _explicit(parts: dict[str, str], fields: Fields) -> Layout:
     if len(set(names)) < len(names):
         raise UserError(f"A task has {max(names, key=names.count)} as two of its splits. Give each its own images.")
     tested = Path(names[-1])
-    return Layout("the splits as given", splits, real=_real_labels_near(tested) if tested.exists() else None)
+    real = _real_labels_near(tested) if tested.exists() else None
+    return Layout("the splits as given", splits, real=real)
 
 
 def _training_shards(folder: str, fields: Fields) -> list[str]:
     source = find_source(folder, TRAIN, fields)
-    shards = source.shards or (shards_in(Path(folder)) if source.index else None)
+    shards = source.shards
+    if source.index and not shards:
+        shards = shards_in(Path(folder))
     if not shards:
         raise UserError(
             f"{folder} holds no shards, and only shards can be joined into one data set. Pack it first or, to train "
@@ -138,7 +149,8 @@ def _one_split(folder: str, split: str, fields: Fields) -> Layout:
         return Layout("one set of images", {TRAIN: source})
     whole = find_layout(folder, fields)
     source = confirmed(whole.named(split, folder))
-    return Layout(whole.kind, {TRAIN: source}, metric=whole.metric, real=whole.real if split != TRAIN else None)
+    real = None if split == TRAIN else whole.real
+    return Layout(whole.kind, {TRAIN: source}, metric=whole.metric, real=real)
 
 
 def find_layout(address: Address, fields: Fields = Fields()) -> Layout:
@@ -154,9 +166,11 @@ def find_layout(address: Address, fields: Fields = Fields()) -> Layout:
         source = joined_shards(address, places, fields, partial(_training_shards, fields=fields))
         return Layout("shards", {TRAIN: source})
     path = Path(places[0])
-    return _layout_at(path.parent if path.name == by_name.TIMM_INFO else path, fields)
+    if path.name == by_name.TIMM_INFO:
+        path = path.parent
+    return _layout_at(path, fields)
 
 
 def find_source(address: Address, role: str = TRAIN, fields: Fields = Fields()) -> Source:
-    """The split of `address` that serves for training, or for validation."""
+    """Returns the split of `address` that serves for training, or for validation."""
     return find_layout(address, fields).best_for(role, describe(address))

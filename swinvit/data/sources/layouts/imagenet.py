@@ -63,10 +63,12 @@ def kaggle(root: Path) -> Layout | None:
     images = root / "ILSVRC" / "Data" / "CLS-LOC"
     if not (images / "val").is_dir():
         return None
-    labels, read = root / "LOC_val_solution.csv", _kaggle_solution
+    labels = root / "LOC_val_solution.csv"
+    read = _kaggle_solution
     annotations = root / "ILSVRC" / "Annotations" / "CLS-LOC" / "val"
     if not labels.exists() and annotations.is_dir():
-        labels, read = annotations, _annotated_solution
+        labels = annotations
+        read = _annotated_solution
     elif not labels.exists() and subfolders(images / "val"):
         return _layout("ImageNet from Kaggle", images / "train", source_at(images / "val", Fields()), images / "test")
     val = _validation(root, images / "val", labels, read)
@@ -99,7 +101,7 @@ def _devkit_solution(devkit: Path) -> Solution:
 
 
 def _official_split(root: Path, split: str) -> Path | None:
-    """Its tar, or the folder that this was unpacked to."""
+    """Returns the split's tar, or the folder that it was unpacked to."""
     places = [root / f"ILSVRC2012_img_{split}.tar", root / f"ILSVRC2012_img_{split}", root / split]
     places += sorted(root.glob(f"ILSVRC2012_img_{split}_v*.tar"))
     return next(filter(Path.exists, places), None)
@@ -139,14 +141,17 @@ def _numbers_as_synsets(dataset: Dataset) -> Dataset:
     synsets = imagenet_synsets(1000)
     if synsets is None or dataset.classes is None:
         return dataset
-    return with_labels(dataset, [synsets[int(dataset.classes[label])] for label in dataset.samples["label"]])
+    numbers = (int(dataset.classes[label]) for label in dataset.samples["label"])
+    return with_labels(dataset, [synsets[number] for number in numbers])
 
 
 def other_test_set(root: Path) -> Layout | None:
     """ImageNet-V2, A, R and Sketch, which have only test images, in class folders."""
     variant = variant_named(root.name)
-    names = [folder.name for folder in subfolders(root)] if variant else []
-    if not (variant and names):
+    if not variant:
+        return None
+    names = [folder.name for folder in subfolders(root)]
+    if not names:
         return None
     source = replace(confirmed(source_at(root, Fields())), address=str(root))
     if are_synsets(names):

@@ -44,7 +44,7 @@ class Layout:
             raise UserError(self.doubt)
 
     def named(self, split: str, shown: str) -> Source:
-        """The split that the user has written after a `#`."""
+        """Returns the split that the user has written after a `#`."""
         known = self.splits | self.unlabelled
         found = known.get(split) or known.get(role_of(split) or "")
         if found is None:
@@ -52,17 +52,20 @@ class Layout:
         return found
 
     def best_for(self, role: str, shown: str) -> Source:
-        """For training or for validation, where the user has named no split."""
+        """Returns the split for training or for validation, where the user has named none."""
         self.require_clear()
         preferred = [TRAIN, TRAINVAL] if role == TRAIN else [VAL, TEST]
-        found = next((self.splits[name] for name in preferred if name in self.splits), None)
-        if found is None and len(self.splits) == 1:
-            (found,) = self.splits.values()
-        return found or self.named(role, shown)
+        for name in preferred:
+            if name in self.splits:
+                return self.splits[name]
+        if len(self.splits) == 1:
+            (only,) = self.splits.values()
+            return only
+        return self.named(role, shown)
 
 
 def listed(root: Path, split: str, read: Callable[[], Listing]) -> Source:
-    """A split of a published layout. Its lists are read only when it is opened."""
+    """Returns a split of a published layout, whose lists are read only when it is opened."""
     name = f"{root}#{split}"
     return Source(name, name, listing=lambda: from_named_files(name, list(read())))
 

@@ -11,6 +11,7 @@ from swinvit.errors import UserError
 from swinvit.files import read_lines
 
 MEAN_PER_CLASS = "mean_per_class"
+CALTECH_TRAIN_PER_CLASS = 30  # the published protocol draws these, and tests on the rest
 
 
 def _lines(path: Path) -> list[str]:
@@ -18,7 +19,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def table(path: Path) -> dict[str, str]:
-    """The second word of each line, by its first."""
+    """Returns the second word of each line, by its first."""
     rows = [(number, line.split()) for number, line in read_lines(path)]
     for number, words in rows:
         if len(words) < 2:
@@ -48,7 +49,8 @@ def flowers(root: Path) -> Layout | None:
     def images(*keys: str) -> Listing:
         from scipy.io import loadmat
 
-        ids, labels = loadmat(root / "setid.mat"), loadmat(root / "imagelabels.mat")["labels"].ravel()
+        ids = loadmat(root / "setid.mat")
+        labels = loadmat(root / "imagelabels.mat")["labels"].ravel()
         numbers = sorted(int(number) for key in keys for number in ids[key].ravel())
         return [(root / "jpg" / f"image_{number:05d}.jpg", f"flower{labels[number - 1]:03d}") for number in numbers]
 
@@ -105,7 +107,7 @@ def caltech(root: Path) -> Layout | None:
     if not images.is_dir():
         return None
     splits = {TRAIN: confirmed(source_at(images, Fields()))}
-    return Layout("Caltech-101", splits, metric=MEAN_PER_CLASS, train_per_class=30)
+    return Layout("Caltech-101", splits, metric=MEAN_PER_CLASS, train_per_class=CALTECH_TRAIN_PER_CLASS)
 
 
 def vtab(root: Path) -> Layout | None:
@@ -113,5 +115,7 @@ def vtab(root: Path) -> Layout | None:
     if not (root / "train800val200.txt").exists():
         return None
     lists = {TRAIN: "train800.txt", VAL: "val200.txt", TRAINVAL: "train800val200.txt", TEST: "test.txt"}
-    present = {role: root / name for role, name in lists.items() if role != TRAIN or (root / name).exists()}
-    return Layout("a VTAB-1k task", {role: source_at(path, Fields()) for role, path in present.items()}, vtab=True)
+    if not (root / lists[TRAIN]).exists():
+        del lists[TRAIN]
+    splits = {role: source_at(root / name, Fields()) for role, name in lists.items()}
+    return Layout("a VTAB-1k task", splits, vtab=True)
