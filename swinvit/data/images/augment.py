@@ -14,14 +14,19 @@ from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
 from swinvit.data.images.normalization import normalize
-from swinvit.data.images.randaugment import DRAWS_PER_OP, Round, apply_round, draw_rounds, inside, put
+from swinvit.data.images.randaugment import DRAWS_PER_OP, GREY, Round, apply_round, draw_rounds, inside, put
 from swinvit.data.randomness import key, uniform
 from swinvit.kernels.upload import send
 from swinvit.recipe.schema import Recipe
 
-ERASE_AREA = (0.02, 1 / 3)
+# The limits of an erased box are those of timm's RandomErasing.
+MIN_ERASE_AREA = 0.02
+MAX_ERASE_AREA = 1 / 3
 ERASE_ASPECT = 1 / 0.3
+ERASE_DRAWS = 6  # for each image
+MIX_DRAWS = 5  # for each pair
 NOISE_OFFSETS = 1 << 16
+SMALLEST_QUANTILE = 1e-9  # a draw of exactly 0 would give infinite noise
 
 
 @dataclass(frozen=True)
@@ -59,75 +64,108 @@ Apply = Callable[[Augmentation, Tensor, Tensor], None]
 
 @lru_cache(maxsize=2)
 def noise_for(seed: int, size: int, device: torch.device) -> Tensor:
-    """Overlapping views [NOISE_OFFSETS, 3, size, size] of one normal sequence, the same on every rank."""
-    values = ndtri(uniform(key(seed, "noise"), [0], NOISE_OFFSETS + 3 * size * size)[0].clip(1e-9))
+    """Returns overlapping views [NOISE_OFFSETS, 3, size, size] of one normal sequence, the same on every rank."""
+    (quantiles,) = uniform(key(seed, "noise"), [0], NOISE_OFFSETS + 3 * size * size)
+    values = ndtri(quantiles.clip(SMALLEST_QUANTILE))
     return send(values, device).as_strided((NOISE_OFFSETS, 3, size, size), (1, size * size, size, 1))
 
 
 def draw_erasing(draws: np.ndarray, chance: float, size: int) -> Erasing:
-    """Random erasing (Zhong et al., 2020), from six `draws` an image."""
+    """Draws random erasing (Zhong et al., 2020) from `draws` [images, ERASE_DRAWS]."""
     members = np.flatnonzero(draws[:, 0] < chance)
-    _, area, aspect, y, x, offset = draws[members].T
-    area = size * size * (ERASE_AREA[0] + area * (ERASE_AREA[1] - ERASE_AREA[0]))
-    aspect = ERASE_ASPECT ** (2 * aspect - 1)
-    extent = np.sqrt([area * aspect, area / aspect]).round().clip(1, size - 1)
-    corner = np.floor([y, x] * (size - extent + 1))
-    return Erasing(members, np.vstack([corner, corner + extent]).T, (offset * NOISE_OFFSETS).astype(np.int64))
+    _, area_draw, aspect_draw, y, x, offset_draw = draws[members].T
+    area = size * size * (MIN_ERASE_AREA + area_draw * (MAX_ERASE_AREA - MIN_ERASE_AREA))
+    aspect = ERASE_ASPECT ** (2 * aspect_draw - 1)
+    extent = np.sqrt([area * aspect, area / aspect]).round().clip(1, size - 1)  # [(height, width), members]
+    corner = np.floor([y, x] * (size - extent + 1))  # [(top, left), members]
+    boxes = np.vstack([corner, corner + extent]).T
+    noise_offsets = (offset_draw * NOISE_OFFSETS).astype(np.int64)
+    return Erasing(members, boxes, noise_offsets)
 
 
 def erase(images: Tensor, erasing: Erasing, seed: int) -> None:
     """Fills the boxes with normal noise, in place."""
     if not len(erasing.members):
         return
-    size, device = images.shape[2], images.device
+    size = images.shape[2]
+    device = images.device
     mask = inside(send(erasing.boxes, device), size, size)
     noise = noise_for(seed, size, device).index_select(0, send(erasing.noise_offsets, device))
-    put(images, erasing.members, torch.where(mask, noise, images.index_select(0, send(erasing.members, device))))
+    chosen = images.index_select(0, send(erasing.members, device))
+    put(images, erasing.members, torch.where(mask, noise, chosen))
+
+
+def _cutmix_chance(mixup: float, cutmix: float) -> float:
+    if not cutmix:
+        return 0.0
+    return 0.5 if mixup else 1.0
 
 
 def draw_mixing(draws: np.ndarray, mixup: float, cutmix: float, chance: float, count: int, size: int) -> Mixing:
-    """For `count` images, from five `draws` a pair."""
+    """Draws mixup and CutMix for `count` images from `draws` [pairs, MIX_DRAWS]."""
     applies, kind, quantile, *centre = draws.T
-    cuts = kind < (0.5 if mixup and cutmix else float(cutmix > 0))
-    alpha = np.where(cuts, cutmix, mixup)
-    share = np.where(applies < chance, betaincinv(alpha, alpha, quantile), 1.0)
-    half = np.floor(size * np.sqrt(1 - share) / 2) * cuts
-    middle = np.floor(np.array(centre) * size)
-    top, left, bottom, right = boxes = np.vstack([middle - half, middle + half]).clip(0, size)
-    own_share = np.where(cuts, 1 - (bottom - top) * (right - left) / size**2, share)
-    return Mixing(np.where(cuts, 0, 1 - share), boxes.T, np.append(own_share.repeat(2), np.ones(count % 2)))
+    is_cutmix = kind < _cutmix_chance(mixup, cutmix)
+    alpha = np.where(is_cutmix, cutmix, mixup)
+    share = np.where(applies < chance, betaincinv(alpha, alpha, quantile), 1.0)  # the papers' lambda
+
+    half_side = np.where(is_cutmix, np.floor(size * np.sqrt(1 - share) / 2), 0)
+    middle = np.floor(np.array(centre) * size)  # [(y, x), pairs]
+    boxes = np.vstack([middle - half_side, middle + half_side]).clip(0, size)  # [4, pairs]
+    top, left, bottom, right = boxes
+    box_share = (bottom - top) * (right - left) / size**2
+
+    given = np.where(is_cutmix, 0, 1 - share)
+    own_share = np.where(is_cutmix, 1 - box_share, share).repeat(2)
+    unpaired = np.ones(count % 2)
+    return Mixing(given, boxes.T, np.append(own_share, unpaired))
 
 
 def mix(images: Tensor, mixing: Mixing) -> None:
     """Mixes each pair in place."""
-    size, device, paired = images.shape[2], images.device, 2 * len(mixing.given)
-    given = send(mixing.given, device).view(-1, 1, 1, 1)
-    if (mixing.boxes[:, 2] > mixing.boxes[:, 0]).any():
+    size = images.shape[2]
+    device = images.device
+    given = send(mixing.given, device).view(-1, 1, 1, 1)  # [pairs, 1, 1, 1]
+    top, _, bottom, _ = mixing.boxes.T
+    if (bottom > top).any():
+        # Adding the mask gives 1 inside a box in one pass, since a pair that has a box gives nothing else.
         given = given + inside(send(mixing.boxes, device), size, size)
-    first, second = images[0:paired:2], images[1:paired:2]
+    paired = 2 * len(mixing.given)
+    first = images[0:paired:2]
+    second = images[1:paired:2]
     moved = (second - first).mul_(given)
     first.add_(moved)
     second.sub_(moved)
 
 
 def draw_augmentation(recipe: Recipe, step: int, positions: range, strength: float, size: int) -> Augmentation:
-    settings, seed = recipe.augment, recipe.train.seed
+    settings = recipe.augment
+    seed = recipe.train.seed
 
     def draws(purpose: str, count: int, of: range = positions) -> np.ndarray:
         return uniform(key(seed, purpose, step), np.arange(of.start, of.stop, of.step), count)
 
-    rounds, erasing, mixing = [], None, None
+    rounds = []
     if settings.randaugment:
         choices = draws("randaugment", settings.randaugment_ops * DRAWS_PER_OP)
         rounds = draw_rounds(choices, settings.randaugment * strength, settings.randaugment_policy, size)
+    erasing = None
     if settings.erase:
-        erasing = draw_erasing(draws("erase", 6), settings.erase * strength, size)
+        erasing = draw_erasing(draws("erase", ERASE_DRAWS), settings.erase * strength, size)
+    mixing = None
     if recipe.mixes:
-        for_pairs = draws("mix", 5, positions[:-1:2])
+        for_pairs = draws("mix", MIX_DRAWS, of=positions[:-1:2])
         mixing = draw_mixing(for_pairs, settings.mixup, settings.cutmix, strength, len(positions), size)
     as_timm = settings.randaugment_policy == "timm"
-    fill = np.round(255 * np.array(recipe.data.mean)) if as_timm else np.full(3, 128.0)
-    return Augmentation(rounds, fill, as_timm, recipe.data.mean, recipe.data.std, erasing, seed, mixing)
+    return Augmentation(
+        rounds=rounds,
+        fill=np.round(255 * np.array(recipe.data.mean)) if as_timm else np.full(3, float(GREY)),
+        bilinear=as_timm,
+        mean=recipe.data.mean,
+        std=recipe.data.std,
+        erasing=erasing,
+        seed=seed,
+        mixing=mixing,
+    )
 
 
 def apply_plainly(drawn: Augmentation, pixels: Tensor, out: Tensor) -> None:
@@ -152,7 +190,7 @@ def augment(
     strength: float,
     apply: Apply = apply_plainly,
 ) -> np.ndarray:
-    """From uint8 `pixels` to what the model is given, in `out`. Returns each image's share of its own label."""
+    """Writes the model's input for uint8 `pixels` to `out`, and returns each image's share of its own label."""
     drawn = draw_augmentation(recipe, step, positions, strength, pixels.shape[2])
     apply(drawn, pixels, out)
     return drawn.mixing.own_share if drawn.mixing else np.ones(len(out))

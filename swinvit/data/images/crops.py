@@ -15,12 +15,18 @@ from swinvit.recipe.schema import Augment
 ATTEMPTS = 10
 CROP_DRAWS = 3 + 2 * ATTEMPTS  # two for the place, two for each attempt at a size, and one for the flip
 MAX_ASPECT = 4 / 3
+FLIP_CHANCE = 0.5
+# Most of a very long image would be resized for nothing, so evaluation first cuts it to its middle.
+VERY_LONG_ASPECT = 64
+KEPT_ASPECT = 8
+ROUNDING_SLACK = 1e-6  # a quotient that should be whole may come out just below
 
 
 def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bicubic") -> np.ndarray:
-    """[H, W, 3] uint8, antialiased as Pillow does it."""
-    batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    return F.interpolate(batch, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
+    """Resizes uint8 pixels [H, W, 3], antialiased as Pillow does it."""
+    batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)  # [1, 3, H, W]
+    resized = F.interpolate(batch, (height, width), mode=interpolation, antialias=True)
+    return resized[0].permute(1, 2, 0).numpy()  # [height, width, 3]
 
 
 def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:
@@ -31,7 +37,8 @@ def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tu
     for attempt in range(2, CROP_DRAWS - 1, 2):
         area = height * width * (augment.crop_area + (1 - augment.crop_area) * draws[attempt])
         aspect = MAX_ASPECT ** (2 * draws[attempt + 1] - 1)
-        tall, wide = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+        tall = round(math.sqrt(area / aspect))
+        wide = round(math.sqrt(area * aspect))
         if 0 < tall <= height and 0 < wide <= width:
             return tall, wide
     return min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT))
@@ -39,7 +46,9 @@ def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tu
 
 def random_box(augment: Augment, draws: list[float], height: int, width: int) -> Box:
     tall, wide = _extent(augment, draws, height, width)
-    return int(draws[0] * (height - tall + 1)), int(draws[1] * (width - wide + 1)), tall, wide
+    top = int(draws[0] * (height - tall + 1))
+    left = int(draws[1] * (width - wide + 1))
+    return top, left, tall, wide
 
 
 class Crop(NamedTuple):
@@ -51,28 +60,45 @@ class Crop(NamedTuple):
 
 
 def training_crops(data: bytes, crops: list[Crop], value_range: ValueRange | None = None) -> list[np.ndarray]:
-    """Each [3, size, size], as a view that the caller's copy into its batch makes contiguous."""
+    """Returns each crop [3, size, size], as a view that the caller's copy into its batch makes contiguous."""
 
     def choose(height: int, width: int) -> list[Box]:
         return [random_box(crop.augment, crop.draws, height, width) for crop in crops]
 
+    boxes = decode_boxes(data, choose, [crop.size for crop in crops], scaling_for(value_range))
     results = []
-    for crop, box in zip(crops, decode_boxes(data, choose, [crop.size for crop in crops], scaling_for(value_range))):
-        pixels = resize(box, crop.size, crop.size).transpose(2, 0, 1)
-        is_flipped = crop.augment.flip and crop.draws[-1] < 0.5
+    for crop, box in zip(crops, boxes):
+        pixels = resize(box, crop.size, crop.size).transpose(2, 0, 1)  # [3, size, size]
+        is_flipped = crop.augment.flip and crop.draws[-1] < FLIP_CHANCE
         results.append(pixels[..., ::-1] if is_flipped else pixels)
     return results
 
 
-def evaluation_crop(data: bytes, inputs: Preprocessing) -> np.ndarray:
-    """[3, size, size]. Decoded at full size, with torchvision's rounding, so that scores equal those published."""
-    pixels = decode(data, scaling=scaling_for(inputs.value_range))
-    size, short = inputs.size, int(inputs.size / inputs.crop + 1e-6)
+def _middle_if_very_long(pixels: np.ndarray) -> np.ndarray:
     height, width = pixels.shape[:2]
-    if max(height, width) > 64 * min(height, width) and not inputs.squash:  # most of it would be resized for nothing
-        keep = 8 * min(height, width)
-        pixels = pixels[max(0, (height - keep) // 2) :, max(0, (width - keep) // 2) :][:keep, :keep]
-        height, width = pixels.shape[:2]
-    height, width = (short if inputs.squash else int(short * side / min(height, width)) for side in (height, width))
-    top, left = round((height - size) / 2), round((width - size) / 2)
-    return resize(pixels, height, width, inputs.interpolation)[top : top + size, left : left + size].transpose(2, 0, 1)
+    if max(height, width) <= VERY_LONG_ASPECT * min(height, width):
+        return pixels
+    keep = KEPT_ASPECT * min(height, width)
+    top = max(0, (height - keep) // 2)
+    left = max(0, (width - keep) // 2)
+    return pixels[top : top + keep, left : left + keep]
+
+
+def evaluation_crop(data: bytes, inputs: Preprocessing) -> np.ndarray:
+    """Returns [3, size, size], from a full-size decoding and with torchvision's rounding, as published scores are."""
+    pixels = decode(data, scaling=scaling_for(inputs.value_range))
+    size = inputs.size
+    short_side = int(size / inputs.crop + ROUNDING_SLACK)
+    if inputs.squash:
+        height = short_side
+        width = short_side
+    else:
+        pixels = _middle_if_very_long(pixels)
+        old_height, old_width = pixels.shape[:2]
+        old_short_side = min(old_height, old_width)
+        height = int(short_side * old_height / old_short_side)
+        width = int(short_side * old_width / old_short_side)
+    resized = resize(pixels, height, width, inputs.interpolation)
+    top = round((height - size) / 2)
+    left = round((width - size) / 2)
+    return resized[top : top + size, left : left + size].transpose(2, 0, 1)

@@ -6,6 +6,7 @@ An image with more than 8 bits is stretched over its own range, unless a `scalin
 """
 
 import io
+import math
 import re
 import warnings
 import zlib
@@ -22,8 +23,22 @@ from swinvit.data.images.deep import Scaling, deep_values, is_deep, own_range, t
 
 MAX_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+# This finds an EXIF orientation from 2 to 8, in either byte order.
 _TURNED = re.compile(rb"\x12\x01[\x03\x04]\0\x01\0\0\0[\x02-\x08]|\x01\x12\0[\x03\x04]\0\0\0\x01\0(\0\0)?[\x02-\x08]")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
+
+_JPEG_START = b"\xff\xd8"
+_SEGMENT_BYTES = 10  # the marker, the length, and a frame header up to its number of channels
+_HEIGHT_IN_FRAME = 5
+# These are JPEG's markers.
+_PROGRESSIVE_FRAME = 0xC2
+_FRAMES = (0xC0, 0xC1, _PROGRESSIVE_FRAME)  # baseline, extended and progressive
+_EXIF = 0xE1
+_RESTART_INTERVAL = 0xDD
+_START_OF_SCAN = 0xDA
+
+_SHRINKS = (8, 4, 2)  # libjpeg-turbo has fast code for these factors only
+_MIN_SHRUNK_SIDE = 8  # below this, two scale factors could give the same size
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 
@@ -44,41 +59,54 @@ def _check_pixels(height: int, width: int) -> None:
 
 
 def _ordinary_jpeg(data: bytes) -> _Jpeg | None:
-    """The header of an upright 8-bit grey or colour JPEG."""
-    at, found, restarts = 2, None, False
-    while data.startswith(b"\xff\xd8") and len(segment := data[at : at + 10]) == 10 and segment[0] == 0xFF:
-        marker, end = segment[1], at + 2 + (segment[2] << 8 | segment[3])
-        if marker in (0xC0, 0xC1, 0xC2) and segment[4] == 8 and segment[9] in (1, 3):
-            found = _Jpeg(
-                segment[5] << 8 | segment[6], segment[7] << 8 | segment[8], None if marker == 0xC2 else at + 5
-            )
-            _check_pixels(found.height, found.width)
-        elif marker == 0xE1 and _TURNED.search(data, at, end):
+    """Returns the header of an upright 8-bit grey or colour JPEG, and None for any other image."""
+    if not data.startswith(_JPEG_START):
+        return None
+    at = len(_JPEG_START)
+    found = None
+    has_restarts = False
+    while True:
+        segment = data[at : at + _SEGMENT_BYTES]
+        if len(segment) < _SEGMENT_BYTES or segment[0] != 0xFF:
             return None
-        elif marker == 0xDD:
-            restarts = any(segment[4:6])
-        elif marker == 0xDA and found and found.height and found.width:
-            return found._replace(height_at=None) if restarts else found
+        marker = segment[1]
+        length = segment[2] << 8 | segment[3]  # which leaves out the marker's two bytes
+        end = at + 2 + length
+        if marker in _FRAMES:
+            bits = segment[4]
+            channels = segment[9]
+            if bits == 8 and channels in (1, 3):
+                height = segment[5] << 8 | segment[6]
+                width = segment[7] << 8 | segment[8]
+                _check_pixels(height, width)
+                height_at = None if marker == _PROGRESSIVE_FRAME else at + _HEIGHT_IN_FRAME
+                found = _Jpeg(height, width, height_at)
+        elif marker == _EXIF and _TURNED.search(data, at, end):
+            return None
+        elif marker == _RESTART_INTERVAL:
+            has_restarts = any(segment[4:6])
+        elif marker == _START_OF_SCAN and found and found.height and found.width:
+            return found._replace(height_at=None) if has_restarts else found
         at = end
-    return None
 
 
 def _turbo(data: bytes, jpeg: _Jpeg, shrink: int, rows: int, colours: str) -> np.ndarray | None:
-    """At least the top `rows` of the image, at 1/shrink of its size. None if libjpeg-turbo has any complaint."""
-    height, rows = jpeg.height, rows + 2 * shrink  # chroma is interpolated from the rows below
+    """Returns at least the top `rows` of the image at 1/shrink of its size, or None if libjpeg-turbo complains."""
+    rows += 2 * shrink  # chroma is interpolated from the rows below
+    height = jpeg.height
     if jpeg.height_at is not None and rows < height:
         # Most of the time goes into Huffman decoding, which cannot skip but can stop: claim a shorter image.
-        height, data = (
-            rows,
-            b"".join([data[: jpeg.height_at], rows.to_bytes(2), memoryview(data)[jpeg.height_at + 2 :]]),
-        )
-    shape = (-(-height // shrink), -(-jpeg.width // shrink), 1 if colours == "GRAY" else len(colours))
-    if min(shape[:2]) < 8 and shrink > 1:
-        return None  # two scale factors could give this same size
-    pixels = np.empty(shape, np.uint8)
+        height = rows
+        data = b"".join([data[: jpeg.height_at], height.to_bytes(2), memoryview(data)[jpeg.height_at + 2 :]])
+    out_height = math.ceil(height / shrink)
+    out_width = math.ceil(jpeg.width / shrink)
+    if shrink > 1 and min(out_height, out_width) < _MIN_SHRUNK_SIDE:
+        return None
+    channels = 1 if colours == "GRAY" else 3
+    pixels = np.empty((out_height, out_width, channels), np.uint8)
+    size = {"min_height": out_height, "min_width": out_width} if shrink > 1 else {}
     try:
-        size = {"min_height": shape[0], "min_width": shape[1]} if shrink > 1 else {}
-        if simplejpeg.decode_jpeg(data, colours, buffer=pixels, **size).shape != shape:
+        if simplejpeg.decode_jpeg(data, colours, buffer=pixels, **size).shape != pixels.shape:
             return None
     except ValueError as complaint:
         # Having decoded every row asked for, it comes upon the unread ones and then the end marker.
@@ -92,7 +120,7 @@ def unwrapped(data: bytes) -> bytes:
     if not data.startswith(b"\x1f\x8b"):
         return data
     try:
-        return zlib.decompressobj(wbits=31).decompress(data, MAX_IMAGE_BYTES)
+        return zlib.decompressobj(wbits=16 + zlib.MAX_WBITS).decompress(data, MAX_IMAGE_BYTES)  # 16 asks for gzip
     except zlib.error as error:
         raise BadImage(f"broken gzip: {error}") from None
 
@@ -119,7 +147,8 @@ def _as_bad_image(data: bytes) -> Iterator[None]:
 
 def _from_deep(data: bytes, scaling: Scaling) -> Image.Image:
     values, opacity = deep_values(unwrapped(data))
-    colours = np.broadcast_to(to_eight_bits(values, scaling(values)), (*values.shape[:2], 3))
+    eight_bits = to_eight_bits(values, scaling(values))  # [H, W, 1 or 3]
+    colours = np.broadcast_to(eight_bits, (*values.shape[:2], 3))
     image = Image.fromarray(np.ascontiguousarray(colours))
     if opacity is not None:
         image.putalpha(Image.fromarray(opacity.astype(np.uint8)))
@@ -136,23 +165,31 @@ def _pillow(data: bytes, scaling: Scaling = own_range) -> Image.Image:
 
 
 def values_if_deep(data: bytes) -> np.ndarray | None:
-    """The stored values [H, W, channels] of an image with more than 8 bits."""
-    if data.startswith(b"\xff\xd8"):
+    """Returns the stored values [H, W, channels] of an image with more than 8 bits, and None for any other."""
+    if data.startswith(_JPEG_START):
         return None
     with _as_bad_image(data):
-        return deep_values(unwrapped(data))[0] if is_deep(_open(data)) else None
+        if not is_deep(_open(data)):
+            return None
+        values, _ = deep_values(unwrapped(data))
+        return values
 
 
-def _shrink_for(side: int, at_least: int) -> int:
-    """libjpeg-turbo has fast code for these factors only."""
-    return next((shrink for shrink in (8, 4, 2) if side >= shrink * at_least), 1)
+def _shrink_for(height: int, width: int, short_side: int) -> int:
+    """Returns the largest factor that leaves the shorter side at least that long."""
+    side = min(height, width)
+    for shrink in _SHRINKS:
+        if side >= shrink * short_side:
+            return shrink
+    return 1
 
 
 def decode(data: bytes, short_side: int | None = None, grey: bool = False, scaling: Scaling = own_range) -> np.ndarray:
-    """[H, W, 3], or [H, W] if grey. With `short_side`, it may come smaller than it is, but not below that."""
+    """Returns [H, W, 3], or [H, W] if grey. With `short_side`, it may come smaller than it is, but not below that."""
     if jpeg := _ordinary_jpeg(data):
-        shrink = _shrink_for(min(jpeg.height, jpeg.width), short_side) if short_side else 1
-        if (pixels := _turbo(data, jpeg, shrink, jpeg.height, "GRAY" if grey else "RGB")) is not None:
+        shrink = _shrink_for(jpeg.height, jpeg.width, short_side) if short_side else 1
+        pixels = _turbo(data, jpeg, shrink, jpeg.height, "GRAY" if grey else "RGB")
+        if pixels is not None:
             return pixels[..., 0] if grey else pixels
     image = _pillow(data, scaling)
     return np.array(image.convert("L") if grey else image)
@@ -166,28 +203,32 @@ class Glance(NamedTuple):
 
 def glance(data: bytes, short_side: int) -> Glance:
     if jpeg := _ordinary_jpeg(data):
-        grey = _turbo(data, jpeg, _shrink_for(min(jpeg.height, jpeg.width), short_side), jpeg.height, "GRAY")
-        top = _turbo(data, jpeg, 1, 1, "RGB")
+        shrink = _shrink_for(jpeg.height, jpeg.width, short_side)
+        grey = _turbo(data, jpeg, shrink, jpeg.height, "GRAY")
+        top = _turbo(data, jpeg, shrink=1, rows=1, colours="RGB")
         if grey is not None and top is not None:
             return Glance(grey[..., 0], top[0], jpeg.height)
     image = _pillow(data)
-    return Glance(np.array(image.convert("L")), np.asarray(image.crop((0, 0, image.width, 1)))[0], image.height)
+    top_row = np.asarray(image.crop((0, 0, image.width, 1)))[0]
+    return Glance(np.array(image.convert("L")), top_row, image.height)
 
 
 def _cut(pixels: np.ndarray, box: Box, shrink: int) -> np.ndarray:
-    """From an image at 1/shrink of its size, at the nearest of its pixels."""
+    """Cuts a box from an image at 1/shrink of its size, at the nearest of its pixels."""
     top, left, height, width = box
-    top, left, bottom, right = ((edge + shrink // 2) // shrink for edge in (top, left, top + height, left + width))
-    return pixels[top:bottom, left:right]
+    half = shrink // 2
+    rows = slice((top + half) // shrink, (top + height + half) // shrink)
+    columns = slice((left + half) // shrink, (left + width + half) // shrink)
+    return pixels[rows, columns]
 
 
 def decode_boxes(
     data: bytes, choose: Callable[[int, int], list[Box]], sizes: list[int], scaling: Scaling = own_range
 ) -> list[np.ndarray]:
-    """The boxes that `choose(height, width)` picks, decoding no more than results of those `sizes` need."""
+    """Returns the boxes that `choose(height, width)` picks, decoding no more than results of those `sizes` need."""
     if jpeg := _ordinary_jpeg(data):
         boxes = choose(jpeg.height, jpeg.width)
-        shrink = min(_shrink_for(min(height, width), size) for (_, _, height, width), size in zip(boxes, sizes))
+        shrink = min(_shrink_for(height, width, size) for (_, _, height, width), size in zip(boxes, sizes))
         last_row = max(top + height for top, _, height, _ in boxes)
         pixels = _turbo(data, jpeg, shrink, last_row, "RGB")
         if pixels is not None:
@@ -197,22 +238,26 @@ def decode_boxes(
 
 
 def describe(data: bytes) -> tuple[str, int, int]:
-    """(format, height, width), having decoded enough to know that the whole image can be."""
-    if (jpeg := _ordinary_jpeg(data)) and _turbo(
-        data, jpeg, _shrink_for(min(jpeg[:2]), 8), jpeg.height, "GRAY"
-    ) is not None:
-        return "JPEG", jpeg.height, jpeg.width
+    """Returns the format, height and width, having decoded enough to know that the whole image can be."""
+    if jpeg := _ordinary_jpeg(data):
+        shrink = _shrink_for(jpeg.height, jpeg.width, _MIN_SHRUNK_SIDE)
+        if _turbo(data, jpeg, shrink, jpeg.height, "GRAY") is not None:
+            return "JPEG", jpeg.height, jpeg.width
     image = _pillow(data)
     return _open(data).format or "", image.height, image.width
 
 
 def stored_size(data: bytes) -> tuple[int, int]:
-    """(height, width) once upright. Free for an ordinary JPEG."""
-    return jpeg[:2] if (jpeg := _ordinary_jpeg(data)) else _pillow(data).size[::-1]
+    """Returns the height and width once upright. That costs nothing for an ordinary JPEG."""
+    if jpeg := _ordinary_jpeg(data):
+        return jpeg.height, jpeg.width
+    image = _pillow(data)
+    return image.height, image.width
 
 
 def decodes(data: bytes) -> bool:
     try:
-        return bool(describe(data))
+        describe(data)
     except BadImage:
         return False
+    return True

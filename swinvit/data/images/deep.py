@@ -15,7 +15,12 @@ Scaling = Callable[[np.ndarray], ValueRange]
 FULL_RANGE = (0, 65535)
 MIN_SPAN = 1 << 14  # an image that spans less would keep under 64 of the 256 levels
 FAR_OFF = 20  # times the span of most of an image's values
-_LOW_BYTES = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+BULK_PERCENTILES = (2, 98)  # between which most of an image's values lie
+# These are values of TIFF's tags.
+_SEPARATE_PLANES = 2
+_WHITE_IS_ZERO = 0
+# A raw mode of Pillow's ends in its byte order: big, little or native.
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
 
 class NeedsRange(ValueError):
@@ -27,38 +32,53 @@ def _raw_mode(tile: _Tile) -> str:
     return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
 
 
+def _is_wide_grey(image: Image.Image) -> bool:
+    """Pillow's modes of integers and floats are the only ones in which it keeps more than 8 bits."""
+    return image.mode[0] in "IF"
+
+
 def is_deep(image: Image.Image) -> bool:
-    """For an image that has been opened, and not yet loaded."""
+    """The image must have been opened, and not yet loaded."""
     if isinstance(image, TiffImageFile):
         return bool(np.max(image.tag_v2.get(BITSPERSAMPLE, 1)) > 8)
-    return image.mode[0] in "IF" or (isinstance(image, PngImageFile) and ";16" in _raw_mode(image.tile[0]))
+    return _is_wide_grey(image) or (isinstance(image, PngImageFile) and ";16" in _raw_mode(image.tile[0]))
 
 
 def _with_low_bytes(tile: _Tile) -> _Tile:
     mode = _raw_mode(tile)
-    swapped = mode[:-1] + _LOW_BYTES[mode[-1]]
-    return tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+    swapped = mode[:-1] + _OTHER_BYTE_ORDER[mode[-1]]
+    if isinstance(tile.args, tuple):
+        return tile._replace(args=(swapped, *tile.args[1:]))
+    return tile._replace(args=swapped)
+
+
+def _low_bytes(data: bytes, is_grey_with_alpha: bool) -> np.ndarray:
+    """Pillow keeps only the high byte of a colour value. Told the other byte order, it keeps the low one."""
+    image = Image.open(io.BytesIO(data))
+    if is_grey_with_alpha:
+        image.tile = [image.tile[0]._replace(args="RGBA")]  # a pixel's four bytes, of which grey's low one is second
+        channels = slice(1, 2)
+    else:
+        image.tile = list(map(_with_low_bytes, image.tile))
+        channels = slice(0, 3)
+    return np.asarray(ImageOps.exif_transpose(image))[..., channels]
 
 
 def deep_values(data: bytes) -> tuple[np.ndarray, np.ndarray | None]:
-    """The stored values [H, W, 1 or 3], upright, and the opacity [H, W] from 0 to 255 if there is any."""
+    """Returns the stored values [H, W, 1 or 3], upright, and the opacity [H, W] from 0 to 255 if there is any."""
     image = Image.open(io.BytesIO(data))
-    has_planes = isinstance(image, TiffImageFile) and image.tag_v2.get(PLANAR_CONFIGURATION) == 2
-    if image.mode == "CMYK" or (has_planes and image.mode[0] not in "IF"):
+    has_planes = isinstance(image, TiffImageFile) and image.tag_v2.get(PLANAR_CONFIGURATION) == _SEPARATE_PLANES
+    if image.mode == "CMYK" or (has_planes and not _is_wide_grey(image)):
         raise ValueError("16-bit colour is read only as interleaved RGB, and not as CMYK or separate planes")
-    if isinstance(image, TiffImageFile) and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0:
+    if isinstance(image, TiffImageFile) and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:
         raise ValueError("a deep TIFF in which 0 is white is not read")
     is_grey_with_alpha = _raw_mode(image.tile[0]).startswith("LA")
     transparent = image.info.get("transparency")
     values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image)))
     opacity = values[..., 3] if image.mode == "RGBA" else None
-    if image.mode[0] not in "IF":
-        # Pillow keeps only the high byte of a colour value. Told the other byte order, it keeps the low one.
-        again = Image.open(io.BytesIO(data))
-        first = again.tile[0]
-        again.tile = [first._replace(args="RGBA")] if is_grey_with_alpha else list(map(_with_low_bytes, again.tile))
-        low = np.asarray(ImageOps.exif_transpose(again))
-        values = values[..., :3].astype(np.uint16) << 8 | (low[..., 1:2] if is_grey_with_alpha else low[..., :3])
+    if not _is_wide_grey(image):
+        high_bytes = values[..., :3].astype(np.uint16)
+        values = high_bytes << 8 | _low_bytes(data, is_grey_with_alpha)
     if opacity is not None and 0 < opacity.max() < MIN_SPAN >> 8:  # it has as few bits as the colours
         opacity = opacity * (255 / opacity.max())
     if transparent is not None:
@@ -67,24 +87,29 @@ def deep_values(data: bytes) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 def own_range(values: np.ndarray) -> ValueRange:
-    """For looking at one image by itself. It leaves out a few far-off values, such as a map's -9999 for "no data"."""
+    """Returns the range of one image by itself, without a few far-off values such as a map's -9999 for "no data"."""
     finite = values[np.isfinite(values)].astype(np.float64)
     if not finite.size:
         return 0, 1
-    low, high = np.percentile(finite, [2, 98])
-    near = finite[abs(finite - (low + high) / 2) <= FAR_OFF * (high - low)] if high > low else finite
+    low, high = np.percentile(finite, BULK_PERCENTILES)
+    near = finite
+    if high > low:
+        middle = (low + high) / 2
+        near = finite[abs(finite - middle) <= FAR_OFF * (high - low)]
     return float(near.min()), float(near.max())
 
 
 def suggested_range(low: float, high: float) -> str:
     """Whole values from 0 are most likely those of a sensor with some number of bits."""
     if low >= 0 and high > 1 and high == int(high) and low < high / 2:
-        low, high = 0, 2 ** int(high).bit_length() - 1
+        bits = int(high).bit_length()
+        low = 0
+        high = 2**bits - 1
     return f"[{low:g},{high:g}]"
 
 
 def _is_in_other_units(values: np.ndarray, low: float, high: float, value_range: ValueRange) -> bool:
-    """Such as fractions among counts, or counts among fractions. Either would come out blank."""
+    """Finds fractions among counts, or counts among fractions. Either would come out blank."""
     black, white = value_range
     if values.dtype.kind == "f" and low < high <= 1 and white > 255:
         return True
@@ -113,5 +138,6 @@ def scaling_for(value_range: ValueRange | None) -> Scaling:
 def to_eight_bits(values: np.ndarray, value_range: ValueRange) -> np.ndarray:
     """Values outside the range are clipped, and those that are not numbers are black."""
     low, high = value_range
-    scaled = (np.nan_to_num(values.astype(np.float32), nan=low) - low) * (256 / ((high - low) or 1))
+    span = (high - low) or 1
+    scaled = (np.nan_to_num(values.astype(np.float32), nan=low) - low) * (256 / span)
     return scaled.clip(0, 255).astype(np.uint8)

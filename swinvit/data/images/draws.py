@@ -20,11 +20,11 @@ class Draws:
     device: torch.device
 
     def on_host(self, purpose: str, count: int = 1) -> np.ndarray:
-        """[B, count], uniform in [0, 1). Each purpose has numbers of its own."""
+        """Returns [B, count], uniform in [0, 1). Each purpose has numbers of its own."""
         if self.seed is None:
             return np.full((len(self.positions), count), LARGEST_BELOW_ONE)
         return uniform(key(self.seed, purpose, self.step), self.positions, count)
 
     def uniform(self, purpose: str, count: int = 1) -> Tensor:
-        """The same, in fp32 on the batch's device."""
+        """Returns the numbers of `on_host`, in fp32 on the batch's device."""
         return send(self.on_host(purpose, count).clip(max=LARGEST_BELOW_ONE), self.device)

@@ -13,10 +13,13 @@ from swinvit.kernels.upload import send
 @lru_cache(maxsize=8)
 @torch.inference_mode(False)
 def scale_and_shift(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> Tensor:
-    return send(np.array([1 / (255 * np.array(std)), -np.array(mean) / std]), device).view(2, 3, 1, 1)
+    scale = 1 / (255 * np.array(std))
+    shift = -np.array(mean) / std
+    return send(np.array([scale, shift]), device).view(2, 3, 1, 1)  # [(scale, shift), channel, 1, 1]
 
 
 def normalize(images: Tensor, mean: Sequence[float], std: Sequence[float], out: Tensor | None = None) -> Tensor:
-    """uint8 [B, 3, H, W] -> fp32."""
+    """Turns uint8 images [B, 3, H, W] into fp32."""
     scale, shift = scale_and_shift(tuple(mean), tuple(std), images.device)
-    return (images.float() if out is None else out.copy_(images)).mul_(scale).add_(shift)
+    floats = images.float() if out is None else out.copy_(images)
+    return floats.mul_(scale).add_(shift)

@@ -19,7 +19,9 @@ class BadSamples:
         self.log = log if writes else None
         self.rows = {record["row"] for record in read_records(log)} if log else set()
         budget = corpus.recipe.data.max_bad
-        self.budget = max(MIN_BUDGET, corpus.order.size // SAMPLES_A_BAD_ONE) if budget is None else budget
+        if budget is None:
+            budget = max(MIN_BUDGET, corpus.order.size // SAMPLES_A_BAD_ONE)
+        self.budget = budget
 
     def add(self, samples: Iterable[BadSample]) -> None:
         for row, reason in samples:

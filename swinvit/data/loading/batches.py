@@ -1,5 +1,6 @@
 """Augmented micro-batches, with the targets that the objective has asked for."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +29,7 @@ class Labels:
     weights: Tensor  # [B, K]; 0 where an image has fewer than K
 
     def dense(self, classes: int) -> Tensor:
-        """[B, classes]."""
+        """Returns the weight of every class, [B, classes]."""
         return self.weights.new_zeros(len(self.numbers), classes).scatter_add_(1, self.numbers, self.weights)
 
 
@@ -58,15 +59,15 @@ class Batch:
 
 
 def largest_batch(needs: Needs, count: int, image_size: int, device: torch.device) -> Batch:
-    """Blank, and as large as that of any real step, so that what is compiled for it serves the steps too."""
+    """Returns a blank batch as large as that of any real step, so that what is compiled for it serves the steps too."""
     views = [torch.zeros(count, 3, size, size, device=device) for size in needs.view_sizes(image_size)]
     numbers = torch.zeros(count, 1, dtype=torch.long, device=device)
     return Batch(
-        views,
-        Draws(None, 0, range(count), device),
-        np.zeros(count, np.int64),
-        Labels(numbers, numbers.float()) if needs.targets.are_labels else None,
-        [LONG_CAPTION] * count if needs.targets is Targets.TEXT else None,
+        views=views,
+        random=Draws(seed=None, step=0, positions=range(count), device=device),
+        rows=np.zeros(count, np.int64),
+        labels=Labels(numbers, numbers.float()) if needs.targets.are_labels else None,
+        captions=[LONG_CAPTION] * count if needs.targets is Targets.TEXT else None,
         counts=False,
     )
 
@@ -81,12 +82,12 @@ class BatchMaker:
         self.custom = CustomAugmentation.of(corpus.recipe.augment)
 
     def _view(self, recipe: Recipe, pixels: Tensor, step: int, positions: range) -> tuple[Tensor, np.ndarray]:
-        """The model's input, and each image's share of its own label."""
+        """Returns the model's input, and each image's share of its own label."""
         if self.custom:
             pixels = self.custom(pixels, Draws(recipe.train.seed, step, positions, pixels.device))
         if pixels.is_cpu:
             images = torch.from_numpy(np.empty(pixels.shape, np.float32))  # NumPy asks for huge pages
-            chunk = 2 * -(-CPU_CHUNK_PIXELS // pixels[0].numel())  # even, since pairs are mixed
+            chunk = 2 * math.ceil(CPU_CHUNK_PIXELS / pixels[0].numel())  # even, since pairs are mixed
         else:
             images = torch.empty_like(pixels, dtype=torch.float32)
             chunk = len(pixels)
@@ -103,16 +104,19 @@ class BatchMaker:
         if self.corpus.needs.targets is Targets.LABELS:
             weights /= weights.sum(1, keepdims=True)
         if (own_share < 1).any():
-            partners = np.minimum(np.arange(len(rows)) ^ 1, len(rows) - 1)
+            partners = np.minimum(np.arange(len(rows)) ^ 1, len(rows) - 1)  # 1, 0, 3, 2, ...; an odd one has itself
+            own = own_share[:, None]
             numbers = np.hstack([numbers, numbers[partners]])
-            weights = np.hstack([weights * own_share[:, None], weights[partners] * (1 - own_share[:, None])])
+            weights = np.hstack([weights * own, weights[partners] * (1 - own)])
         return Labels(send(numbers.clip(0), device), send(weights, device))
 
     def make(self, decoded: Decoded, step: int, share: range, positions: range, counts: bool = True) -> Batch:
-        """Of those `positions` among the `share` of the global batch that was decoded."""
-        corpus, targets = self.corpus, self.corpus.needs.targets
+        """Makes the batch of those `positions`, which lie in the `share` of the global batch that was decoded."""
+        corpus = self.corpus
+        targets = corpus.needs.targets
         part = slice(positions.start - share.start, positions.stop - share.start)
-        rows, device = decoded.rows[part], decoded.views[0].device
+        rows = decoded.rows[part]
+        device = decoded.views[0].device
         made = [
             self._view(recipe, each[part], step, positions) for recipe, each in zip(self.view_recipes, decoded.views)
         ]

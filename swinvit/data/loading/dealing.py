@@ -24,6 +24,14 @@ class Part(NamedTuple):
     whole_steps: int  # the lane's later windows have no sample for a step before this one
 
 
+class _Stretch(NamedTuple):
+    """A worker's share of the rank's part of a lane. It counts in positions times workers, to stay in whole numbers."""
+
+    start: int
+    stop: int
+    out_of: int  # the length of the rank's part
+
+
 @dataclass(frozen=True)
 class Hand:
     """What one of a rank's workers is dealt."""
@@ -39,20 +47,17 @@ class Hand:
         last = ((self.worker + 1) * count - 1) // self.workers
         return self.order.lanes_over(self.positions[first : last + 1])
 
-    def _stretch(self, lane: int) -> tuple[int, int, int]:
-        """Where this worker's stretch starts and stops in the rank's part of a lane, and that part's length.
-
-        All three count in positions times workers, so that they are whole numbers.
-        """
+    def _stretch(self, lane: int) -> _Stretch:
         first = max(int(self.order.lane_starts[lane]), self.positions.start)
         stop = min(int(self.order.lane_starts[lane + 1]), self.positions.stop)
         length = (stop - first) * self.workers
         start = self.worker * len(self.positions) - (first - self.positions.start) * self.workers
-        return max(0, start), min(length, start + len(self.positions)), length
+        return _Stretch(max(0, start), min(length, start + len(self.positions)), out_of=length)
 
     def parts(self, lane: int, step: int) -> Iterator[Part]:
-        """One for each of the lane's windows from `step` on, for ever."""
-        quota, (start, stop, length) = self.order.quota(lane), self._stretch(lane)
+        """Yields one part for each of the lane's windows from `step` on, for ever."""
+        quota = self.order.quota(lane)
+        stretch = self._stretch(lane)
         taken = step * quota
         for rows in self.order.windows(lane, step):
             steps, columns = np.divmod(taken + np.arange(len(rows)), quota)
@@ -61,7 +66,8 @@ class Hand:
             of_rank = np.flatnonzero((positions >= self.positions.start) & (positions < self.positions.stop))
             in_disk_order = of_rank[np.argsort(rows[of_rank])]
             # The cuts are rounded at random, and alike in every worker, so that none always gets the odd sample.
-            rounding = key(lane, "dealing", taken) % length
-            first, last = ((cut * len(of_rank) + rounding) // length for cut in (start, stop))
+            rounding = key(lane, "dealing", taken) % stretch.out_of
+            first = (stretch.start * len(of_rank) + rounding) // stretch.out_of
+            last = (stretch.stop * len(of_rank) + rounding) // stretch.out_of
             own = np.sort(in_disk_order[first:last])
-            yield Part(rows[own], steps[own], positions[own], taken // quota)
+            yield Part(rows[own], steps[own], positions[own], whole_steps=taken // quota)

@@ -25,12 +25,14 @@ class _Lane:
     """Holds what is left of one window and, once three quarters of that are used, the next."""
 
     def __init__(self, mixture: Mixture, hand: Hand, lane: int, step: int, pool: ThreadPoolExecutor) -> None:
-        self.mixture, self.pool = mixture, pool
+        self.mixture = mixture
+        self.pool = pool
         self.parts = hand.parts(lane, step)
         self.steps_ahead = max(MIN_STEPS_AHEAD, math.ceil(hand.order.window / 4 / hand.order.quota(lane)))
         self.ready: deque[Sample] = deque()
         self.coming: deque[tuple[Part, Future[list[bytes]]]] = deque()
-        self.requested_until = self.ready_until = step
+        self.requested_until = step
+        self.ready_until = step
 
     def request(self, until: int) -> None:
         while self.requested_until < until:
@@ -52,27 +54,33 @@ class _Lane:
 
 
 def _download_lead(mixture: Mixture, hand: Hand) -> int | None:
-    """How many steps ahead to fetch shards into the cache, if they go through it: about half a shard."""
+    """Returns how many steps ahead to fetch shards into the cache, if they go through it: about half a shard."""
     if not mixture.uses_cache:
         return None
-    return max(1, hand.order.size // len(mixture.shards) // hand.order.quota(hand.lanes().start) // 2)
+    rows_a_shard = hand.order.size // len(mixture.shards)
+    steps_a_shard = rows_a_shard // hand.order.quota(hand.lanes().start)
+    return max(1, steps_a_shard // 2)
 
 
 def read_rounds(mixture: Mixture, hand: Hand, rounds: Iterable[range]) -> Generator[list[Sample], None, None]:
-    """The worker's samples for each of those runs of steps, which must follow one another."""
-    pool, downloads = ThreadPoolExecutor(READ_THREADS), ThreadPoolExecutor(DOWNLOAD_THREADS)
-    lead, next_download = _download_lead(mixture, hand), 0
+    """Yields the worker's samples for each of those runs of steps, which must follow one another."""
+    pool = ThreadPoolExecutor(READ_THREADS)
+    downloads = ThreadPoolExecutor(DOWNLOAD_THREADS)
+    lead = _download_lead(mixture, hand)
+    next_download = 0
     lanes: list[_Lane] = []
     try:
         for steps in rounds:
-            lanes = lanes or [_Lane(mixture, hand, lane, steps.start, pool) for lane in hand.lanes()]
+            if not lanes:
+                lanes = [_Lane(mixture, hand, lane, steps.start, pool) for lane in hand.lanes()]
             for lane in lanes:  # all of them before any is waited for
                 lane.request(steps.stop)
             yield [sample for lane in lanes for sample in lane.take(steps)]
             if lead and steps.stop >= next_download:
                 next_download = steps.stop + lead // 4
                 for number in hand.lanes():
-                    downloads.submit(mixture.prefetch, int(next(hand.order.windows(number, steps.stop + lead))[0]))
+                    window = next(hand.order.windows(number, steps.stop + lead))
+                    downloads.submit(mixture.prefetch, int(window[0]))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         downloads.shutdown(wait=False, cancel_futures=True)

@@ -57,7 +57,7 @@ class _Done(NamedTuple):
 
 
 def default_workers(device: torch.device, ranks_sharing_cores: int = 1) -> int:
-    """Every core but the one that drives the GPU. On a CPU the model wants them all itself."""
+    """Takes every core but the one that drives the GPU. On a CPU the model wants them all itself."""
     if device.type != "cuda":
         return 0
     return max(1, usable_cores() // ranks_sharing_cores - 1)
@@ -73,7 +73,8 @@ def _cut(numbers: range, length: int) -> Iterator[range]:
 
 def _crop_sample(corpus: Corpus, sample: Sample, crops: list[Crop], places: list[np.ndarray]) -> _Done:
     """Writes each crop to its place. An undecodable image is replaced, by the same one on every layout."""
-    row, image = sample.row, sample.image
+    row = sample.row
+    image = sample.image
     bad: list[BadSample] = []
     for attempt in range(1, MAX_STAND_INS + 1):
         try:
@@ -122,7 +123,8 @@ def _decode_for_training(
 
 def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterator[Decoded]:
     """Copies the next batch on a stream of its own while the model works on this one."""
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    copying = torch.cuda.Stream(device)
+    computing = torch.cuda.current_stream(device)
     with torch.cuda.stream(copying):
         upcoming = next(batches, None)
     while upcoming is not None:
@@ -139,7 +141,7 @@ def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterato
 def load_steps(
     corpus: Corpus, positions: range, steps: range, workers: int, device: torch.device
 ) -> Generator[Decoded, None, None]:
-    """One rank's `positions` of each step's batch. With no `workers`, this process decodes them itself."""
+    """Yields one rank's `positions` of each step's batch. With no `workers`, this process decodes them itself."""
     count = max(1, workers)
     steps_a_round = _batches_a_round(len(positions), workers)
     largest_sizes = corpus.needs.view_sizes(corpus.recipe.data.image_size)
@@ -159,8 +161,11 @@ def load_steps(
     with ExitStack() as cleanup:
         for ring in rings:
             cleanup.enter_context(closing(ring))
-        batches = joined(cleanup.enter_context(closing(in_rounds(producers, in_process=not workers))))
-        yield from _one_step_ahead(batches, device) if device.type == "cuda" else batches
+        rounds = cleanup.enter_context(closing(in_rounds(producers, in_process=not workers)))
+        batches = joined(rounds)
+        if device.type == "cuda":
+            batches = _one_step_ahead(batches, device)
+        yield from batches
 
 
 def _decode_for_evaluation(
@@ -183,12 +188,13 @@ def _decode_for_evaluation(
 def load_rows(
     reader: Reader, rows: np.ndarray, inputs: Preprocessing, batch_size: int, workers: int, device: torch.device
 ) -> Iterator[Tensor]:
-    """Each row once, in order, normalised, with no padding."""
+    """Yields each row once, in order, normalised, with no padding."""
     if not len(rows):
         return
     batch_size = min(batch_size, len(rows))
     workers = min(workers, math.ceil(len(rows) / IMAGES_A_ROUND))
-    count, batches_a_round = max(1, workers), _batches_a_round(batch_size, workers)
+    count = max(1, workers)
+    batches_a_round = _batches_a_round(batch_size, workers)
     ring = PixelRing(batches_a_round, batch_size, inputs.size)
     all_rounds = list(_cut(range(len(rows)), batches_a_round * batch_size))
     by_worker = zip(*(split_evenly(of_round, count) for of_round in all_rounds))

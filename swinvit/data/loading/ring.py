@@ -17,11 +17,11 @@ class PixelRing:
         self.images = images
         count = ROUNDS * batches_a_round
         shared = mmap.mmap(-1, count * images * 3 * largest_size**2)  # which the size of /dev/shm does not limit
-        self.slots = torch.frombuffer(shared, dtype=torch.uint8).view(count, -1)
+        self.slots = torch.frombuffer(shared, dtype=torch.uint8).view(count, -1)  # [batches, bytes]
         self.pinned = False
 
     def batch(self, number: int, size: int) -> Tensor:
-        """[images, 3, size, size]."""
+        """Returns that batch's memory as [images, 3, size, size]."""
         slot = self.slots[number % len(self.slots)]
         return slot[: self.images * 3 * size**2].view(self.images, 3, size, size)
 

@@ -90,7 +90,7 @@ def _safe_to_fork() -> Iterator[None]:
 
 
 def in_rounds(producers: Sequence[Callable[[], Iterator[T]]], in_process: bool) -> Generator[list[T], None, None]:
-    """The next item of every producer. Each has a process of its own, unless the only one is `in_process`."""
+    """Yields the next item of every producer. Each has a process of its own, unless the only one is `in_process`."""
     if in_process:
         (producer,) = producers
         yield from ([item] for item in producer())
