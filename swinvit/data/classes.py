@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from swinvit.data.dataset import UNLABELLED, Dataset
+from swinvit.data.dataset import SKIPPED, UNLABELLED, Dataset
 from swinvit.data.fields import option_for
 from swinvit.data.remote.addresses import is_remote
 from swinvit.data.synsets import synsets_for
@@ -31,19 +31,27 @@ RELEASES = {
 
 
 def sort_classes(names: Iterable[str]) -> list[str]:
-    """Alphabetical, except that folders named 0 to 11 keep their numbers."""
+    """Sorts alphabetically, except that folders named 0 to 11 keep their numbers."""
     names = set(names)
-    return sorted(names, key=lambda name: (int(name), name)) if all(map(str.isdecimal, names)) else sorted(names)
+    if all(map(str.isdecimal, names)):
+        return sorted(names, key=lambda name: (int(name), name))
+    return sorted(names)
+
+
+def _class_name(line: str) -> str:
+    """In `n01440764 tench, Tinca tinca` the synset is the name."""
+    synset = re.match(r"[nN]\d{8}\b", line)
+    return synset[0].lower() if synset else line
 
 
 def read_classes(path: Path, unique: bool = True) -> list[str]:
-    """One name a line. In `n01440764 tench, Tinca tinca` the synset is the name."""
-    lines = [line for _, line in read_lines(path)]
-    names = [match[0].lower() if (match := re.match(r"[nN]\d{8}\b", line)) else line for line in lines]
+    """Reads a file that has one name a line."""
+    names = [_class_name(line) for _, line in read_lines(path)]
     if not names:
         raise UserError(f"{path} lists no class. Write one name a line.")
-    if len(synsets := [name for name in names if _SYNSET.fullmatch(name)]) == len(names) - 1 > 1:
-        stray = next(name for name in names if name not in set(synsets))
+    strays = [name for name in names if not _SYNSET.fullmatch(name)]
+    if len(strays) == 1 and len(names) > 2:
+        stray = strays[0]
         raise UserError(f"{path}: {stray!r} is the one line that is not a synset. If it is a heading, remove it.")
     if unique and (repeated := [name for name, count in Counter(names).items() if count > 1]):
         raise UserError(f"{path} lists {repeated[0]!r} twice. Give each class a name of its own.")
@@ -60,7 +68,7 @@ def class_list_beside(address: str) -> Path | None:
 
 
 def class_lists_beside(addresses: Sequence[str]) -> list[Path | None]:
-    """For each shard. Shards from several folders may each have another."""
+    """Returns the list of each shard. Shards from several folders may each have another."""
     by_folder = {os.path.dirname(address): address for address in addresses}
     lists = {folder: class_list_beside(address) for folder, address in by_folder.items()}
     return [lists[os.path.dirname(address)] for address in addresses]
@@ -73,14 +81,16 @@ def classes_beside(addresses: Sequence[str]) -> list[list[str] | None]:
 
 
 def lists_digest(addresses: Sequence[str]) -> str | None:
-    """Of the class lists beside these shards."""
+    """Returns one digest for all the class lists beside these shards."""
     digests = list(map(list_digest, dict.fromkeys(class_lists_beside(addresses))))
     return digests[0] if len(set(digests)) == 1 else digest(digests)
 
 
 def list_digest(path: Path | str | None) -> str | None:
-    """Of what a list says, however it is spaced."""
-    return digest([line for _, line in read_lines(Path(path))]) if path else None
+    """Returns a digest of what a list says, however it is spaced."""
+    if not path:
+        return None
+    return digest([line for _, line in read_lines(Path(path))])
 
 
 def are_synsets(names: list[str]) -> bool:
@@ -88,12 +98,12 @@ def are_synsets(names: list[str]) -> bool:
 
 
 def release_of(dataset: Dataset) -> str | None:
-    """Told by the number of classes, which differs between all releases."""
+    """ImageNet's release is told by the number of classes, which differs between all of them."""
     return RELEASES.get(len(dataset.class_names)) if are_synsets(dataset.classes or []) else None
 
 
 def with_labels(dataset: Dataset, names: list[str]) -> Dataset:
-    """The same images, each in the class of that name."""
+    """Returns the same images, each in the class of that name."""
     classes = sort_classes(names)
     number = {name: label for label, name in enumerate(classes)}
     samples = dataset.samples.copy()
@@ -129,7 +139,7 @@ def without_labels(dataset: Dataset) -> Dataset:
 
 def require_labels(dataset: Dataset) -> None:
     if dataset.unlabelled:
-        row = int(np.argmax(dataset.samples["label"] < -1))
+        row = int(np.argmax(dataset.samples["label"] < SKIPPED))
         unread = f" Its samples also have {', '.join(dataset.unused_fields)}." if dataset.unused_fields else ""
         raise UserError(
             f"{dataset.unlabelled:,} of the {len(dataset):,} samples in {dataset.name} have no label, such as "
@@ -141,7 +151,10 @@ def require_labels(dataset: Dataset) -> None:
 def check_range(dataset: Dataset, count: int, owner: str) -> None:
     if len(dataset.class_counts) > count:
         beyond = np.flatnonzero(dataset.samples["label"] >= count)
-        row = int(beyond[0] if len(beyond) else dataset.extra_labels[dataset.extra_labels[:, 1] >= count][0, 0])
+        if not len(beyond):
+            extra_rows, extra_labels = dataset.extra_labels.T
+            beyond = extra_rows[extra_labels >= count]
+        row = int(beyond[0])
         raise UserError(
             f"{dataset.where(row)} has the label {dataset.labels(np.array([row])).max()}, but {owner} has only "
             f"{count} classes, numbered from 0. Use the class list that the data was written with."
@@ -149,7 +162,7 @@ def check_range(dataset: Dataset, count: int, owner: str) -> None:
 
 
 def label_map(dataset: Dataset, classes: list[str], owner: str) -> np.ndarray:
-    """For each label of `dataset`, the number that its class has in `classes`."""
+    """Returns, for each label of `dataset`, the number that its class has in `classes`."""
     require_labels(dataset)
     if dataset.classes is None:
         check_range(dataset, len(classes), owner)
@@ -173,16 +186,20 @@ def label_map(dataset: Dataset, classes: list[str], owner: str) -> np.ndarray:
     return np.array([number.get(name, -1) for name in own])
 
 
+def _first_difference(listed: list[str], own: list[str]) -> str:
+    for label, (listed_name, own_name) in enumerate(zip(listed, own)):
+        if listed_name != own_name:
+            return f"its class {label} is {listed_name!r} and the data's {own_name!r}"
+    return f"it has {len(listed)} classes and the data {len(own)}"
+
+
 def training_classes(dataset: Dataset, listed: str | None) -> list[str]:
     require_labels(dataset)
     if listed is None:
         return dataset.class_names
     classes = read_classes(Path(listed).expanduser())
     if dataset.classes is not None and dataset.classes != classes:
-        at = next((i for i, (a, b) in enumerate(zip(classes, dataset.classes)) if a != b), None)
-        difference = f"it has {len(classes)} classes and the data {len(dataset.classes)}"
-        if at is not None:
-            difference = f"its class {at} is {classes[at]!r} and the data's {dataset.classes[at]!r}"
+        difference = _first_difference(classes, dataset.classes)
         raise UserError(f"{listed} is not the class list of {dataset.name}: {difference}. Unset data.classes.")
     check_range(dataset, len(classes), listed)
     return classes

@@ -1,9 +1,9 @@
 """A recipe's data, opened and checked: everything about it that can be refused before the first step."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from swinvit.files import digest
 from swinvit.recipe.schema import Address, Data, Recipe
 from swinvit.recipe.timeline import Timeline
 
+SHARDS_A_LANE = 2  # a lane keeps the shard that it reads in the cache, and the next
+
 
 @dataclass(frozen=True)
 class Subset:
@@ -56,7 +58,7 @@ class Corpus:
 
     @property
     def excluded(self) -> list[int]:
-        """The rows that the exclusion lists name."""
+        """The rows that the exclusion lists name, in the mixture's numbering."""
         rows = [each.excluded + first for each, first in zip(self.selections, self.mixture.first_rows)]
         return list(np.concatenate(rows).tolist())
 
@@ -64,8 +66,8 @@ class Corpus:
     def exclusion_digest(self) -> str | None:
         return digest_of_rows(self.excluded) if any(selection.lists for selection in self.selections) else None
 
-    def identity(self) -> dict[str, Any]:
-        """What must not change under a run. Paths are left out, so that data can move."""
+    def identity(self) -> dict[str, str | int | None]:
+        """Returns what must not change under a run. Paths are left out, so that data can move."""
         return {
             "data fingerprint": self.mixture.fingerprint,
             "images": self.contents,
@@ -76,15 +78,19 @@ class Corpus:
         }
 
     def first_samples(self) -> tuple[Reader, np.ndarray]:
-        """Some training images to show: those of the first batch that come from the first source in it."""
-        component, _, rows = next(self.mixture.by_component(self.order.batches(0)[0]))
+        """Returns some training images to show: those of the first batch that come from the first source in it."""
+        first_batch = self.order.batches(0)[0]
+        component, _, rows = next(self.mixture.by_component(first_batch))
         return component.reader, rows
 
     def check_cache(self, nodes: int) -> None:
         readers = [component.reader for component in self.mixture.components if component.reader.uses_cache]
-        sizes = list({shard.address: shard.size for reader in readers for shard in reader.dataset.shards}.values())
-        needed = min(sum(sizes), 2 * -(-self.order.lanes // nodes) * max(sizes, default=0))
-        if readers and needed > readers[0].cache.max_bytes:
+        if not readers:
+            return
+        sizes = {shard.address: shard.size for reader in readers for shard in reader.dataset.shards}
+        lanes_a_node = math.ceil(self.order.lanes / nodes)
+        needed = min(sum(sizes.values()), SHARDS_A_LANE * lanes_a_node * max(sizes.values()))
+        if needed > readers[0].cache.max_bytes:
             raise UserError(
                 f"Each node's lanes keep up to {needed / 1e9:.3g} GB of shards in use, more than data.cache_gb. "
                 "Raise it, use more nodes, or lower data.lanes."
@@ -118,42 +124,58 @@ def _validation_sources(data: Data, addresses: list[Address]) -> list[Source]:
 
 
 def _validation(corpus: Corpus, addresses: list[Address], check: bool) -> list[Split]:
-    data, components = corpus.recipe.data, corpus.mixture.components
+    data = corpus.recipe.data
+    readers = [component.reader for component in corpus.mixture.components]
     if data.holdout:
-        held_out = [(each.reader, selection.held_out) for each, selection in zip(components, corpus.selections)]
-        return [Split.of(reader, corpus.classes, "data.train", rows) for reader, rows in held_out]
+        return [
+            Split.of(reader, corpus.classes, "data.train", selection.held_out)
+            for reader, selection in zip(readers, corpus.selections)
+        ]
     splits = []
     for source in _validation_sources(data, addresses):
         dataset = open_source(source, None, check, data.patience_minutes)
         require_no_doubt(dataset)
-        splits.append(Split.of(Reader(dataset, components[0].reader.cache), corpus.classes, "data.train"))
+        splits.append(Split.of(Reader(dataset, readers[0].cache), corpus.classes, "data.train"))
     return splits
 
 
 def _order_of(recipe: Recipe, mixture: Mixture, selections: list[Selection]) -> order.Lanes:
-    data, settings = recipe.data, (recipe.train.batch_size, recipe.train.seed, recipe.data.lanes, recipe.data.window_mb)
+    data = recipe.data
+    settings = (recipe.train.batch_size, recipe.train.seed, data.lanes, data.window_mb)
     if len(selections) == 1:
         return order.Order(mixture.datasets[0], selections[0].kept, *settings)
-    parts = list(zip(mixture.datasets, selections, mixture.first_rows.tolist()))
+    sources = list(zip(mixture.datasets, selections, mixture.first_rows.tolist()))
     if data.weights:
-        sources = [Weighted(each, own.kept, first, weight) for (each, own, first), weight in zip(parts, data.weights)]
-        return WeightedOrder(sources, *settings)
+        weighted = [
+            Weighted(dataset, selection.kept, first_row, weight)
+            for (dataset, selection, first_row), weight in zip(sources, data.weights)
+        ]
+        return WeightedOrder(weighted, *settings)
     if all(selection.kept is None for selection in selections):
         return order.Order(mixture, None, *settings)
-    kept = [(np.arange(len(each)) if own.kept is None else own.kept) + first for each, own, first in parts]
+    kept = []
+    for dataset, selection, first_row in sources:
+        own_rows = np.arange(len(dataset)) if selection.kept is None else selection.kept
+        kept.append(own_rows + first_row)
     return order.Order(mixture, np.concatenate(kept).astype(np.uint32), *settings)
+
+
+def _kept_count(dataset: Dataset, selection: Selection) -> int:
+    return len(dataset) if selection.kept is None else len(selection.kept)
 
 
 def _require_each_mixes(corpus: Corpus) -> None:
     """Each source is judged at its share of a batch."""
-    recipe, datasets = corpus.recipe, corpus.mixture.datasets
-    sizes = np.array([len(each if own.kept is None else own.kept) for each, own in zip(datasets, corpus.selections)])
+    recipe = corpus.recipe
+    datasets = corpus.mixture.datasets
+    sizes = np.array(list(map(_kept_count, datasets, corpus.selections)))
     weights = np.array(recipe.data.weights or sizes)
-    quotas = np.round(weights / weights.sum() * recipe.train.batch_size).astype(int).clip(1, sizes)
+    exact_quotas = weights / weights.sum() * recipe.train.batch_size
+    quotas = np.round(exact_quotas).astype(int).clip(1, sizes)
     for dataset, selection, quota in zip(datasets, corpus.selections, quotas.tolist()):
         lanes = max(1, recipe.data.lanes * quota // recipe.train.batch_size)
-        own = order.Order(dataset, selection.kept, quota, recipe.train.seed, lanes, recipe.data.window_mb)
-        require_mixing(dataset, own, recipe.mixes)
+        own_order = order.Order(dataset, selection.kept, quota, recipe.train.seed, lanes, recipe.data.window_mb)
+        require_mixing(dataset, own_order, recipe.mixes)
 
 
 def _evidence_for(reader: Reader, selection: Selection) -> tuple[str | None, list[Guarded]]:
@@ -166,13 +188,21 @@ def _evidence_for(reader: Reader, selection: Selection) -> tuple[str | None, lis
     return contents, [test for each in evidence.values() for test in each.guarded]
 
 
+def _joined_contents(contents: Sequence[str | None]) -> str | None:
+    if len(contents) == 1:
+        return contents[0]
+    return digest(contents) if all(contents) else None
+
+
 def _with_evidence(corpus: Corpus) -> Corpus:
     """A mixture is clean only against what all of its sources are."""
     readers = [component.reader for component in corpus.mixture.components]
     contents, guarded = zip(*map(_evidence_for, readers, corpus.selections))
-    in_all = set.intersection(*({test.contents for test in tests} for tests in guarded))
-    joined = contents[0] if len(contents) == 1 else digest(contents) if all(contents) else None
-    return replace(corpus, contents=joined, clean_against=[test for test in guarded[0] if test.contents in in_all])
+    clean_against = guarded[0]
+    for tests in guarded[1:]:
+        also_guarded = {test.contents for test in tests}
+        clean_against = [test for test in clean_against if test.contents in also_guarded]
+    return replace(corpus, contents=_joined_contents(contents), clean_against=clean_against)
 
 
 def _require_captions(datasets: list[Dataset]) -> None:
@@ -189,7 +219,8 @@ def _check_needs(recipe: Recipe, needs: Needs) -> None:
     name = recipe.train.objective
     if recipe.mixes and (not needs.targets.are_labels or len(needs.views) > 1):
         raise UserError(f"The samples of {name} cannot be mixed. Set augment.mixup=0 and augment.cutmix=0.")
-    if (recipe.data.holdout or recipe.data.val not in (None, "none")) and not needs.targets.are_labels:
+    asks_for_validation = recipe.data.holdout or recipe.data.val not in (None, "none")
+    if asks_for_validation and not needs.targets.are_labels:
         raise UserError(f"{name} has no validation top-1. Unset data.val and data.holdout, and use transfer.tasks.")
 
 
@@ -211,7 +242,8 @@ def _all_but(subset: Subset, dataset: Dataset) -> Exclusions:
 
 def open_corpus(recipe: Recipe, needs: Needs = Needs(), check: bool = True, subset: Subset | None = None) -> Corpus:
     """`check` can be spared where another rank has opened the same data with it."""
-    data, has_labels = recipe.data, needs.targets.are_labels
+    data = recipe.data
+    has_labels = needs.targets.are_labels
     if data.train is None:
         raise UserError("The recipe names no data. Pass data.train=<packed folder, shards or class folders>.")
     _check_needs(recipe, needs)
@@ -232,7 +264,8 @@ def open_corpus(recipe: Recipe, needs: Needs = Needs(), check: bool = True, subs
         lists[0].append(_all_but(subset, datasets[0]))
     selections = [select(dataset, data, own) for dataset, own in zip(datasets, lists)]
     lanes = _order_of(recipe, mixture, selections)
-    corpus = Corpus(recipe, needs, mixture, classes, selections, lanes, Timeline(recipe, lanes.steps_per_epoch), [])
+    timeline = Timeline(recipe, lanes.steps_per_epoch)
+    corpus = Corpus(recipe, needs, mixture, classes, selections, lanes, timeline, validation=[])
     if has_labels and check:
         _require_each_mixes(corpus)
         if not data.classes:

@@ -24,12 +24,12 @@ def key_hash(key: str) -> int:
 
 
 def digest_of_images(hashes: ArrayLike) -> str:
-    """Given the hash of each one's bytes."""
+    """`hashes` has the hash of each image's bytes."""
     return digest(np.asarray(hashes, "<u8").tobytes())
 
 
 def blocks(size: int, block: int = 1 << 21) -> Iterator[slice]:
-    """For passing over a memory-mapped column in bounded memory."""
+    """Yields slices for passing over a memory-mapped column in bounded memory."""
     return (slice(start, min(start + block, size)) for start in range(0, size, block))
 
 
@@ -43,17 +43,21 @@ class Strings:
     @classmethod
     def of(cls, strings: Sequence[str]) -> "Strings":
         encoded = [string.encode(errors="surrogateescape") for string in strings]
-        return cls(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([len(e) for e in encoded], dtype=np.int64))
+        text = np.frombuffer(b"".join(encoded), np.uint8)
+        ends = np.cumsum([len(each) for each in encoded], dtype=np.int64)
+        return cls(text, ends)
 
     def __getitem__(self, row: int) -> str:
-        return self.text[self.ends[row - 1] if row else 0 : self.ends[row]].tobytes().decode(errors="surrogateescape")
+        start = self.ends[row - 1] if row else 0
+        return self.text[start : self.ends[row]].tobytes().decode(errors="surrogateescape")
 
     def __iter__(self) -> Iterator[str]:
         start = 0
         for block in blocks(len(self.ends), 1 << 16):
             ends = (self.ends[block] - start).tolist()
             text = self.text[start : start + ends[-1]].tobytes()
-            yield from (text[a:b].decode(errors="surrogateescape") for a, b in zip([0, *ends], ends))
+            for begin, end in zip([0, *ends], ends):
+                yield text[begin:end].decode(errors="surrogateescape")
             start += ends[-1]
 
 
@@ -113,17 +117,19 @@ class Dataset:
         return np.searchsorted(self.starts, rows, side="right") - 1
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, most labels that any of them has], padded with -1."""
+        """Returns [rows, most labels that any of them has], padded with -1."""
         first = np.searchsorted(self._rows_with_extra_labels, rows)
         counts = np.searchsorted(self._rows_with_extra_labels, rows, side="right") - first
         labels = np.full((len(rows), 1 + counts.max(initial=0)), -1, np.int64)
         labels[:, 0] = self.samples["label"][rows]
         for extra in range(labels.shape[1] - 1):
-            labels[counts > extra, 1 + extra] = self.extra_labels[first[counts > extra] + extra, 1]
+            has_it = counts > extra
+            labels[has_it, 1 + extra] = self.extra_labels[first[has_it] + extra, 1]
         return labels
 
     def where(self, row: int) -> str:
-        """A sample as a message should name it."""
+        """Returns a sample's place, as a message should name it."""
         if self.files is not None:
             return self.files[row]
-        return f"{self.keys[row]} in {self.shards[self.shard_of(row)].name} at offset {self.samples['offset'][row]}"
+        shard = self.shards[self.shard_of(row)]
+        return f"{self.keys[row]} in {shard.name} at offset {self.samples['offset'][row]}"

@@ -20,7 +20,7 @@ Label = int | str
 
 @dataclass(frozen=True)
 class Fields:
-    """Those that the user has named. The others are found by their names."""
+    """The fields that the user has named. The others are found by their names."""
 
     image: str | None = None
     label: str | None = None
@@ -28,8 +28,10 @@ class Fields:
     usual_names_only: bool = False  # as an index of version 1 was scanned
 
     def key(self) -> list[str | None]:
-        """For naming saved work."""
-        return [self.label, self.image, self.caption] if self.image or self.caption else [self.label]
+        """Returns what names saved work. With only a label, it is the key that earlier versions used."""
+        if self.image or self.caption:
+            return [self.label, self.image, self.caption]
+        return [self.label]
 
 
 def option_for(kind: str) -> str:
@@ -46,7 +48,7 @@ def like_captions(names: Sequence[str]) -> list[str]:
 
 
 def labels_in_text(text: str) -> list[Label]:
-    """Of a member: numbers with spaces between them, a JSON list, or one name a line."""
+    """Reads a member's text: numbers with spaces between them, a JSON list, or one name a line."""
     text = text.strip()
     if text.isdecimal() and int(text) < MAX_CLASSES:  # nearly always, and worth a tenth of indexing's time
         return [int(text)]
@@ -58,8 +60,10 @@ def labels_in_text(text: str) -> list[Label]:
 
 
 def labels_in(value: Any) -> list[Label]:
-    """Of a JSON value, which is a label, a list of them, or null. Raises ValueError for anything else."""
-    labels = value if isinstance(value, list) else [] if value is None else [value]
+    """Reads a JSON value, which is a label, a list of them, or null. Raises ValueError for anything else."""
+    if value is None:
+        return []
+    labels = value if isinstance(value, list) else [value]
     for label in labels:
         if not (isinstance(label, str) or (type(label) is int and -1 <= label < MAX_CLASSES)):
             raise ValueError(f"labels are names, or whole numbers from -1 up, not {label!r}")

@@ -35,7 +35,7 @@ class Needs:
         return [view.size or image_size for view in self.views]
 
     def view_recipes(self, recipe: Recipe) -> list[Recipe]:
-        """For each view, the recipe with that view's augmentation and seed. The first keeps the run's seed."""
+        """Returns for each view the recipe with that view's augmentation and seed. The first keeps the run's seed."""
         recipes = []
         for number, view in enumerate(self.views):
             seed = key(recipe.train.seed, "view", number) if number else recipe.train.seed

@@ -4,7 +4,7 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # SplitMix64's increment: 2**64 over the golden ratio
 
 
 def key(seed: int, purpose: str, step: int = 0) -> int:
@@ -23,9 +23,10 @@ def hashes(stream: int, counters: ArrayLike) -> np.ndarray:
 
 
 def uniform(stream: int, positions: ArrayLike, count: int) -> np.ndarray:
-    """[positions, count] in [0, 1). A position's numbers do not depend on which others are asked for."""
-    bits = _mix(hashes(stream, positions)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
-    return (bits >> np.uint64(11)) * 2.0**-53
+    """Returns [positions, count] in [0, 1). A position's numbers do not depend on which others are asked for."""
+    increments = np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN
+    bits = _mix(hashes(stream, positions)[:, None] + increments)
+    return (bits >> np.uint64(11)) * 2.0**-53  # a float64 holds the top 53 of the 64 bits exactly
 
 
 def permutation(stream: int, size: int) -> np.ndarray:

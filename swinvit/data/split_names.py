@@ -2,7 +2,9 @@
 
 import re
 
-TRAIN, VAL, TEST = "train", "val", "test"
+TRAIN = "train"
+VAL = "val"
+TEST = "test"
 TRAINVAL = "trainval"  # the training and validation images together, where the published protocol trains on both
 ROLES = (TRAIN, VAL, TEST)
 _NAMES = {TRAIN: ("train", "training"), VAL: ("val", "valid", "validation"), TEST: ("test", "testing")}
@@ -13,11 +15,11 @@ PERHAPS_FOR_TESTING = re.compile(r"(?<![a-z])(test|val|eval|dev(?!kit)|hold)", r
 
 
 def role_of(name: str) -> str | None:
-    """`val` for "Validation", and None for a name that is no split's."""
+    """Returns `val` for "Validation", and None for a name that is no split's."""
     return next((role for role, names in _NAMES.items() if name.lower() in names), None)
 
 
 def role_within(name: str) -> str | None:
-    """`train` for "seg_train" or "imagenet-train-0007.tar". Of several such words, the last counts."""
+    """Returns `train` for "seg_train" or "imagenet-train-0007.tar". Of several such words, the last counts."""
     words = _WITHIN_A_NAME.findall(name)
     return role_of(words[-1]) if words else None

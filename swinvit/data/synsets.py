@@ -26,7 +26,7 @@ def _lines_of(name: str) -> list[str] | None:
 
 
 def imagenet_synsets(count: int) -> list[str] | None:
-    """The classes of a published ImageNet head of that size, which its config leaves out."""
+    """Returns the classes of a published ImageNet head of that size, which its config leaves out."""
     return _lines_of(f"{_BY_COUNT[count]}_synsets") if count in _BY_COUNT else None
 
 
@@ -35,22 +35,23 @@ def subset_synsets(variant: str) -> list[str] | None:
 
 
 def variant_named(name: str) -> str | None:
-    """Which of ImageNet's other test sets a folder or task is, by any usual spelling."""
+    """Says which of ImageNet's other test sets a folder or task is, by any usual spelling."""
     plain = re.sub(r"[^a-z0-9]", "", name.lower()).removeprefix("wds")
     return next((variant for variant, pattern in _VARIANTS.items() if re.fullmatch(pattern, plain)), None)
 
 
 def english_names() -> dict[str, str]:
-    """For each synset, its names with commas between them."""
+    """Returns each synset's names, with commas between them."""
     return dict(line.split("\t", 1) for line in _lines_of("imagenet_synset_to_lemma") or [])
 
 
 def synsets_for(names: list[str]) -> list[str] | None:
-    """For English names of the classes of ImageNet, or of its A or R, in their usual order.
+    """Returns the synsets for English names of the classes of ImageNet, or of its A or R, in their usual order.
 
     Every publisher words them a little differently, so half of them have to agree.
     """
-    known = _FIRST_NAMES.get((len(names), names[0].partition(",")[0].lower()))
+    first_name = names[0].partition(",")[0].lower()
+    known = _FIRST_NAMES.get((len(names), first_name))
     synsets = _lines_of(f"{known}_synsets") if known else None
     if synsets is None:
         return None

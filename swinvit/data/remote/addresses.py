@@ -10,6 +10,7 @@ from swinvit.errors import UserError
 from swinvit.recipe.schema import Address
 
 MAX_SHARDS = 1_000_000
+MAX_NESTED_BRACES = 8  # from this many on, even nested ones are taken to multiply
 REDACTED = "<redacted>"
 SCHEMES = ("http", "https", "s3", "gs", "hf")
 # The parameters of signed URLs at Amazon, Google and Azure, and the usual names of tokens.
@@ -38,7 +39,7 @@ def shard_name(address: str) -> str:
 
 
 def redact(address: str) -> str:
-    """An address fit for logs and run folders. A command can hide a secret anywhere, so only its shard is shown."""
+    """Returns an address fit for logs and run folders. A command may hold a secret, so only its shard is shown."""
     if "pipe:" in address:
         return f"pipe:{REDACTED} {shard_name(address[address.index('pipe:') :])}"
     address = re.sub(r"(?<=://)[^/]*@", f"{REDACTED}@", address)
@@ -46,7 +47,7 @@ def redact(address: str) -> str:
 
 
 def without_secrets(address: str) -> str:
-    """What tells an address from others, however often it is signed anew. It is for digests, and not for showing."""
+    """Returns what tells an address from others, however often it is signed anew. It is only for digests."""
     if is_pipe(address):
         return address
     query = address.partition("?")[2] if is_remote(address) else ""
@@ -63,17 +64,26 @@ def _from_environment(match: re.Match[str]) -> str:
     return value
 
 
+def _count_of_names(pattern: str) -> int:
+    """Estimates how many names a pattern's braces stand for."""
+    ranges = []
+    for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern):
+        ranges.append(abs(int(last) - int(first)) + 1)
+    for first, last in re.findall(r"\{([a-zA-Z])\.\.([a-zA-Z])", pattern):
+        ranges.append(abs(ord(last) - ord(first)) + 1)
+    choices = [inner.count(",") + 1 for inner in re.findall(r"\{([^{}]*)\}", pattern)]
+    is_nested = re.search(r"\{[^}]*\{", pattern)
+    if is_nested and len(ranges) + len(choices) < MAX_NESTED_BRACES:
+        return sum(ranges)  # they are alternatives
+    return math.prod(ranges + choices)
+
+
 def _expand_braces(pattern: str) -> list[str]:
     if "{" not in pattern and "}" not in pattern:
         return [pattern]
     from webdataset.shardlists import expand_urls  # it imports torch, which takes a second
 
-    # Counted first, since all names are made at once.
-    ranges = [abs(int(last) - int(first)) + 1 for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
-    ranges += [abs(ord(last) - ord(first)) + 1 for first, last in re.findall(r"\{([a-zA-Z])\.\.([a-zA-Z])", pattern)]
-    choices = [inner.count(",") + 1 for inner in re.findall(r"\{([^{}]*)\}", pattern)]
-    are_alternatives = re.search(r"\{[^}]*\{", pattern) and len(ranges) + len(choices) < 8
-    if (sum(ranges) if are_alternatives else math.prod(ranges + choices)) > MAX_SHARDS:
+    if _count_of_names(pattern) > MAX_SHARDS:  # counted first, since all names are made at once
         raise UserError(f"{redact(pattern)} names more than the limit of {MAX_SHARDS:,} shards. Check the range.")
     try:
         return list(expand_urls(pattern.replace("\\", "\\\\")))  # a backslash belongs to a command, and stays
@@ -94,7 +104,9 @@ def _expand_one(pattern: str) -> list[str]:
     for name in _expand_braces(pattern):
         if is_remote(name):
             found.append(name)
-        elif matches := [name] if os.path.exists(name) else sorted(glob.glob(name)):
+        elif os.path.exists(name):
+            found.append(os.path.abspath(name))
+        elif matches := sorted(glob.glob(name)):
             found += map(os.path.abspath, matches)
         else:
             raise UserError(f"{name} does not exist. Check the path, or restore the missing shard.")
@@ -104,7 +116,10 @@ def _expand_one(pattern: str) -> list[str]:
 def expand(address: Address) -> list[str]:
     """Splits on `::`, then fills in `${X}` from WDS_X, brace ranges and globs. Local paths become absolute."""
     patterns = [address] if isinstance(address, str) else address
-    found = [name for pattern in patterns for part in pattern.split("::") if part.strip() for name in _expand_one(part)]
+    found = []
+    for part in (part for pattern in patterns for part in pattern.split("::")):
+        if part.strip():
+            found += _expand_one(part)
     if not found:
         raise UserError("The address of the data is empty. Give a folder or a shard pattern.")
     seen = set()

@@ -8,6 +8,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from swinvit.data.dataset import Shard
 from swinvit.data.remote.addresses import is_remote, redact
@@ -19,6 +20,19 @@ from swinvit.outputs import HEX_NAME
 from swinvit.recipe.schema import Data
 
 ELSEWHERE = "move the shard cache with data.cache_dir or TMPDIR, and keep data.cache_gb within the room there"
+ABANDONED_SECONDS = 3600  # a download that has not been written to for this long may be evicted
+
+
+class _Held(NamedTuple):
+    """A file in the cache. These sort from the least recently read."""
+
+    read_at: float
+    size: int
+    path: Path
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.path.suffix == ".shardpart" and time.time() - self.read_at < ABANDONED_SECONDS
 
 
 class _LastFailure:
@@ -59,23 +73,28 @@ class ShardCache:
     def serves(self, shard: Shard) -> bool:
         return self.stage or is_remote(shard.address)
 
+    def _held(self) -> list[_Held]:
+        held = []
+        for path in self.folder.glob(f"{HEX_NAME}-[0-9]*.shard*"):
+            with suppress(FileNotFoundError):
+                # A download counts at its full size, which is in its name: <digest>-<size>.shard
+                stem = path.name.partition(".")[0]
+                size = int(stem.split("-")[1])
+                held.append(_Held(path.stat().st_mtime, size, path))
+        return held
+
     def _reserve(self, partial: Path, size: int) -> None:
         with locked(self.folder / ".swinvit-shards.lock"):
-            held = []
-            for path in self.folder.glob(f"{HEX_NAME}-[0-9]*.shard*"):
-                with suppress(FileNotFoundError):
-                    # A download counts at its full size, which is in its name.
-                    held.append((path.stat().st_mtime, int(path.name.split(".")[0].split("-")[1]), path))
-            used = sum(size for _, size, path in held if path != partial)
-            for read_at, freed, path in sorted(held):
-                in_flight = path.suffix == ".shardpart" and time.time() - read_at < 3600
-                if used + size > self.max_bytes and not in_flight:
-                    path.unlink(missing_ok=True)
-                    used -= freed
+            held = self._held()
+            used = sum(file.size for file in held if file.path != partial)
+            for file in sorted(held):
+                if used + size > self.max_bytes and not file.is_in_flight:
+                    file.path.unlink(missing_ok=True)
+                    used -= file.size
             partial.touch()
 
     def open(self, shard: Shard) -> int:
-        """A descriptor, which stays good even if the shard is evicted."""
+        """Returns a descriptor, which stays good even if the shard is evicted."""
         if shard.size > self.max_bytes:
             raise UserError(f"{shard.name} is larger than the cache. Raise data.cache_gb above {shard.size / 1e9:.3g}.")
         try:

@@ -90,7 +90,7 @@ class _File:
             self.bookmark.save(self.stream.fileno(), self.position.offset, asdict(self.position))
 
     def wanted(self) -> Position:
-        """Where to continue. A file that is all there asks for its last byte, to learn whether it is still current."""
+        """Says where to continue. A whole file asks for its last byte, to learn whether it is still current."""
         if self.position.size and self.position.offset >= self.position.size:
             return replace(self.position, offset=self.position.size - 1)
         return self.position
@@ -240,7 +240,8 @@ class _Download:
         if left <= 0:
             raise self._verdict(error) from None
         self._warn(error.reason, left)
-        _sleep(min(left, error.retry_after + self.pause * _jitter.uniform(0.5, 1)))
+        jittered_pause = self.pause * _jitter.uniform(0.5, 1)
+        _sleep(min(left, error.retry_after + jittered_pause))
         if error.retry_after > left or is_leaving():
             raise self._verdict(error) from None
         self.pause = min(2 * self.pause, LONGEST_PAUSE_SECONDS)
@@ -280,7 +281,8 @@ def download(
     A `resumable` download keeps a bookmark beside `path`, from which a later process continues.
     """
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as stream:  # without emptying it
-        file = _File(stream, Bookmark(path, f"Fetching {redact(address)}") if resumable else None)
+        bookmark = Bookmark(path, f"Fetching {redact(address)}") if resumable else None
+        file = _File(stream, bookmark)
         if file.position.offset and file.position.version:
             say(f"Continuing to fetch {redact(address)} at byte {file.position.offset:,}, if the server allows.")
         elif file.position.offset:
@@ -294,13 +296,14 @@ def download(
 
 
 def probe(address: str, patience_minutes: float = PATIENCE_MINUTES, indexed: bool = False) -> Position:
-    """A remote file's size and version, as far as its server tells them. It waits out an outage as `download` does."""
+    """Returns a remote file's size and version, as far as its server tells. It waits out an outage like `download`."""
     answers = []
 
     def ask(address: str, wanted: Position, receiver: Receiver) -> None:
         answers.append(transports.describe(address))
 
-    asking = _Download(address, _File(io.BytesIO(), None), None, 60 * patience_minutes, ask)
+    nowhere = _File(io.BytesIO(), bookmark=None)
+    asking = _Download(address, nowhere, size=None, patience_seconds=60 * patience_minutes, read=ask)
     asking.indexed = indexed
     asking.run()
     return answers[-1]

@@ -22,6 +22,7 @@ CHECK_ADDRESS = "Check the address."
 CHECK_CREDENTIALS = "Check the credentials: a token or a signed URL may have expired."
 CHECK_COMMAND = "Run the command by hand to see its messages, which are hidden because they may hold credentials."
 SHELL_CANNOT_RUN = (126, 127)  # not executable, not found
+BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 # By name, since most of these libraries are optional.
 NETWORK_ERRORS = {
@@ -73,28 +74,29 @@ def _retry_after(headers: Mapping[str, str]) -> float:
         return float(value)
     with suppress(ValueError, OverflowError):
         if until := parsedate_tz(value):
-            now = parsedate_tz(lowered.get("date", ""))  # by the server's own clock, where it tells
-            return max(0.0, mktime_tz(until) - (mktime_tz(now) if now else time.time()))
+            server_time = parsedate_tz(lowered.get("date", ""))  # its own clock counts, where it tells
+            now = mktime_tz(server_time) if server_time else time.time()
+            return max(0.0, mktime_tz(until) - now)
     return 0.0
 
 
 def _from_status(status: int, headers: Mapping[str, str]) -> FetchError:
     reason = f"HTTP {status} {responses.get(status, '')}".strip()
-    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in (408, 429):
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in BUSY_STATUSES:
         return FetchError(reason, Outlook.PASSING, retry_after=_retry_after(headers))
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.PROXY_AUTHENTICATION_REQUIRED):
         return FetchError(reason, Outlook.FINAL, CHECK_CREDENTIALS)
     return FetchError(reason, Outlook.FINAL)
 
 
-def _http_answer(error: Any) -> tuple[Any, Mapping[str, str]]:
-    """The status and headers, wherever the error's library keeps them. The status is None if there is none."""
+def _http_answer(error: Any) -> tuple[object, Mapping[str, str]]:
+    """Returns the status, or None, and the headers, wherever the error's library keeps them."""
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
         facts = response.get("ResponseMetadata", {})
         return facts.get("HTTPStatusCode"), facts.get("HTTPHeaders", {})
-    if hasattr(response, "status_code"):  # the hub
-        return response.status_code, response.headers  # type: ignore[union-attr]
+    if response is not None and hasattr(response, "status_code"):  # the hub
+        return response.status_code, response.headers
     if hasattr(error, "status"):  # aiohttp
         return error.status, getattr(error, "headers", None) or {}
     if type(error).__name__ == "HttpError":  # gcsfs. The `code` of aiohttp's own parser is no answer of the server
@@ -116,7 +118,7 @@ def _network_reason(chain: list[BaseException]) -> str:
 
 
 def _own_words(error: BaseException, address: str) -> str:
-    """The library's message, unless it may repeat a secret."""
+    """Returns the library's message, unless it may repeat a secret."""
     name = type(error).__name__
     if is_pipe(address) or address.startswith("http"):
         return name

@@ -28,7 +28,7 @@ class Bookmark:
         self.reported_at = time.monotonic()
 
     def load(self) -> dict[str, Any] | None:
-        """The writer's state, unless there is none or the file no longer has the bytes that it speaks of."""
+        """Returns the writer's state, unless there is none or the file no longer has the bytes that it speaks of."""
         if not (self.path.exists() and self.file.exists()):
             return None
         note = read_json(self.path, VERSION)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 from urllib.parse import quote, urlsplit
 
 import psutil
@@ -21,6 +21,7 @@ from swinvit.data.remote.fetch_errors import FetchError, Outlook, from_command
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
+    from fsspec import AbstractFileSystem
     from yarl import URL
 
 STALL_SECONDS = 60.0  # of silence on a connection; there is no limit on a download that keeps moving
@@ -67,7 +68,8 @@ def _exact_url(address: str) -> "URL":
 
     parts = urlsplit(address)
     authority = URL(address).raw_authority
-    path, query = _escaped(parts.path), _escaped(parts.query)
+    path = _escaped(parts.path)
+    query = _escaped(parts.query)
     return URL.build(scheme=parts.scheme, authority=authority, path=path, query_string=query, encoded=True)
 
 
@@ -83,7 +85,7 @@ def _version_of(response: "ClientResponse") -> str | None:
 
 
 def _position_of(response: "ClientResponse") -> Position | None:
-    """Where the body begins, or None if it is a part that does not say."""
+    """Returns where the body begins, or None if it is a part that does not say."""
     if response.status != HTTPStatus.PARTIAL_CONTENT:
         # aiohttp undoes a Content-Encoding, and the headers then describe other bytes than we get.
         encoded = response.headers.get("Content-Encoding", "identity") != "identity"
@@ -152,14 +154,14 @@ def _read_hub(address: str, wanted: Position, receiver: Receiver) -> None:
     asyncio.run(_get(url, wanted, receiver, authorization))
 
 
-def _store_of(address: str) -> Any:
+def _store_of(address: str) -> "AbstractFileSystem":
     import fsspec
 
     # Not fsspec.open(): it reads `::` and `*` in an address as chains and globs.
     return fsspec.filesystem(urlsplit(address).scheme)
 
 
-def _stored_position(store: Any, address: str) -> Position:
+def _stored_position(store: "AbstractFileSystem", address: str) -> Position:
     store.invalidate_cache(address)
     facts = store.info(address)
     if facts["type"] != "file":
@@ -187,7 +189,7 @@ def _read_store(address: str, wanted: Position, receiver: Receiver) -> None:
 
 
 def _end_command(process: subprocess.Popen[bytes]) -> None:
-    """The shell, and all that it started."""
+    """Kills the shell, and all that it started."""
     if process.poll() is None:
         with suppress(psutil.Error):
             shell = psutil.Process(process.pid)
@@ -250,7 +252,7 @@ async def _describe_http(address: str, authorization: str | None) -> Position:
 
 
 def describe(address: str) -> Position:
-    """A remote file's size and version, as far as its server tells them. A command tells neither."""
+    """Returns a remote file's size and version, as far as its server tells them. A command tells neither."""
     if is_pipe(address):
         return Position()
     if address.startswith("http"):

@@ -56,7 +56,7 @@ def digest_of_rows(rows: Sequence[int]) -> str:
 
 
 def exclusion_text(dataset: Dataset, rows: Sequence[int], evidence: Evidence | None = None) -> str:
-    """One sample a line. A backslash protects a key that would be read as a comment."""
+    """Returns a list with one sample a line. A backslash protects a key that would be read as a comment."""
     lines = []
     if evidence:
         lines.append(f"{SCANNED}{dataset.fingerprint} {evidence.contents} {evidence.seal(dataset, rows)}")
@@ -73,6 +73,7 @@ def other_data(path: Path, dataset: Dataset) -> UserError:
 
 
 def _scanned(lines: list[str]) -> list[list[str]]:
+    """Returns the words of each line that says what was scanned: a fingerprint, the contents and the seal."""
     return [line.removeprefix(SCANNED).rstrip(",;").split() for line in lines if line.startswith(SCANNED)]
 
 
@@ -105,8 +106,9 @@ def read_exclusions(dataset: Dataset, path: Path) -> Exclusions:
         raise other_data(path, dataset)
 
     named = {number: line for number, line in enumerate(lines, 1) if line.strip(",;") and not line.startswith("#")}
+    names = [line.removeprefix("\\") for line in named.values()]
     rows = []
-    for number, found in zip(named, rows_named(dataset, [line.removeprefix("\\") for line in named.values()])):
+    for number, found in zip(named, rows_named(dataset, names)):
         is_cut = bool(scanned) and number == len(lines)  # dedup ends every line
         if not (found or is_cut):
             raise _unknown_sample(path, number, named[number], dataset)
@@ -140,5 +142,8 @@ def _in_one_of(datasets: Sequence[Dataset], path: Path) -> tuple[int, Exclusions
 def exclusions_by_source(datasets: Sequence[Dataset], paths: Sequence[Path]) -> list[list[Exclusions]]:
     if len(datasets) == 1:
         return [[read_exclusions(datasets[0], path) for path in paths]]
-    found = [_in_one_of(datasets, path) for path in paths]
-    return [[each for owner, each in found if owner == number] for number in range(len(datasets))]
+    by_source: list[list[Exclusions]] = [[] for _ in datasets]
+    for path in paths:
+        owner, exclusions = _in_one_of(datasets, path)
+        by_source[owner].append(exclusions)
+    return by_source

@@ -71,11 +71,14 @@ def joined_classes(datasets: Sequence[Dataset], listed: str | None) -> list[str]
     first = datasets[0].class_names
     if all(dataset.classes == first for dataset in datasets):
         return first
-    return sort_classes(name for each in datasets for name in synsets_for(each.class_names) or each.class_names)
+    names = []
+    for dataset in datasets:
+        names += synsets_for(dataset.class_names) or dataset.class_names
+    return sort_classes(names)
 
 
 def renumbering(dataset: Dataset, classes: list[str]) -> np.ndarray:
-    """For each of a source's labels, the mixture's."""
+    """Returns the mixture's label for each of a source's labels."""
     if dataset.classes and _has_only_numbers(dataset) and not set(dataset.classes) <= set(classes):
         numbers = np.array(list(map(int, dataset.classes)))
         if numbers.max() < len(classes):

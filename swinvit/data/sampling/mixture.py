@@ -35,7 +35,7 @@ class Mixture:
 
     @cached_property
     def first_rows(self) -> np.ndarray:
-        """Of each component, and then the number of rows."""
+        """The first row of each component, and then the number of rows."""
         return np.cumsum([0, *map(len, self.datasets)])
 
     def __len__(self) -> int:
@@ -74,7 +74,7 @@ class Mixture:
         return any(len(dataset.extra_labels) for dataset in self.datasets)
 
     def by_component(self, rows: np.ndarray) -> Iterator[tuple[Component, np.ndarray, np.ndarray]]:
-        """Each component that holds any of the rows, where in `rows` those are, and their numbers in it."""
+        """Yields each component that holds any of the rows, where in `rows` those are, and their numbers in it."""
         numbers = self.first_rows.searchsorted(rows, side="right") - 1
         for number in np.unique(numbers):
             places = np.flatnonzero(numbers == number)
@@ -85,7 +85,7 @@ class Mixture:
         return self.components[number], row - int(self.first_rows[number])
 
     def read(self, rows: np.ndarray) -> list[bytes]:
-        """The encoded images, in the order asked for."""
+        """Returns the encoded images, in the order asked for."""
         if len(self.components) == 1:
             return self.components[0].reader.read(rows)
         images = [b""] * len(rows)
@@ -95,9 +95,10 @@ class Mixture:
         return images
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, most labels that any of them has], padded with -1."""
+        """Returns [rows, most labels that any of them has], padded with -1."""
         found = [(places, component.labels(own_rows)) for component, places, own_rows in self.by_component(rows)]
-        labels = np.full((len(rows), max(own.shape[1] for _, own in found)), -1, np.int64)
+        most_labels = max(own.shape[1] for _, own in found)
+        labels = np.full((len(rows), most_labels), -1, np.int64)
         for places, own in found:
             labels[places, : own.shape[1]] = own
         return labels
@@ -108,10 +109,12 @@ class Mixture:
         return captions[own_row] if captions else ""
 
     def where(self, row: int) -> str:
-        """A sample as a message should name it."""
+        """Returns a sample's place, as a message should name it."""
         component, own_row = self._locate(row)
         place = component.dataset.where(own_row)
-        return f"{place} of {component.dataset.name}" if self.components[1:] and component.dataset.shards else place
+        if len(self.components) > 1 and component.dataset.shards:
+            return f"{place} of {component.dataset.name}"
+        return place
 
     @property
     def uses_cache(self) -> bool:

@@ -22,7 +22,9 @@ def _rows_with_hashes(dataset: Dataset, hashes: np.ndarray) -> np.ndarray:
     maybe = np.zeros(mask + 1, bool)
     maybe[hashes & mask] = True
     found = [np.empty(0, np.int64)]
-    for block in blocks(len(dataset) if len(hashes) else 0):
+    if not len(hashes):
+        return found[0]
+    for block in blocks(len(dataset)):
         column = dataset.samples["key_hash"][block]
         rows = np.flatnonzero(maybe[column & mask])
         found.append(rows[np.isin(column[rows], hashes)] + block.start)
@@ -35,7 +37,9 @@ class _ByKey:
     def __init__(self, dataset: Dataset, rows: np.ndarray) -> None:
         hashes = dataset.samples["key_hash"][rows]
         order = np.argsort(hashes, kind="stable")
-        self.dataset, self.rows, self.hashes = dataset, rows[order], hashes[order]
+        self.dataset = dataset
+        self.rows = rows[order]
+        self.hashes = hashes[order]
 
     @classmethod
     def of_keys(cls, dataset: Dataset, keys: Iterable[str]) -> "_ByKey":
@@ -56,7 +60,8 @@ class _ByShard:
     """Sorts a shard's keys when it is first asked for, so that a lookup does not grow with the number of shards."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset, self.numbers = dataset, defaultdict[str, list[int]](list)
+        self.dataset = dataset
+        self.numbers: dict[str, list[int]] = defaultdict(list)
         self.sorted: dict[str, _ByKey] = {}
         for number, shard in enumerate(dataset.shards):
             self.numbers[shard.name].append(number)
@@ -76,15 +81,18 @@ def _fits_a_line(name: str) -> bool:
 
 
 def sample_names(dataset: Dataset, rows: Sequence[int]) -> list[str]:
-    """For each row, a name that means that row alone."""
+    """Returns for each row a name that means that row alone."""
     keys = {row: dataset.keys[row] for row in rows}
-    by_key, by_shard = _ByKey.of_keys(dataset, keys.values()), _ByShard(dataset)
+    by_key = _ByKey.of_keys(dataset, keys.values())
+    by_shard = _ByShard(dataset)
 
     def name_of(row: int, key: str) -> str:
-        name, is_unique = key, by_key.count(key) == 1
+        name = key
+        is_unique = by_key.count(key) == 1
         if not is_unique and dataset.shards:
             shard = dataset.shards[dataset.shard_of(row)].name
-            name, is_unique = f"{shard}:{key}", ":" not in shard and by_shard.find(shard, key) == [row]
+            name = f"{shard}:{key}"
+            is_unique = ":" not in shard and by_shard.find(shard, key) == [row]
         return name if is_unique and _fits_a_line(name) else json.dumps({"key": key, "row": row})
 
     names = {row: name_of(row, key) for row, key in keys.items()}
@@ -92,9 +100,12 @@ def sample_names(dataset: Dataset, rows: Sequence[int]) -> list[str]:
 
 
 def _keys_meant(line: str) -> list[str]:
-    """As it is written, as a spreadsheet saves it, and with a file's extension."""
+    """Reads a line as it is written, as a spreadsheet saves it, and as a file's name."""
+    keys = [line, line.rstrip(",;").strip('"')]
     stem, _, extension = line.rpartition(".")
-    return [line, line.rstrip(",;").strip('"'), *([stem] if extension.lower() in IMAGE_EXTENSIONS else [])]
+    if extension.lower() in IMAGE_EXTENSIONS:
+        keys.append(stem)
+    return keys
 
 
 def _row_given(dataset: Dataset, line: str) -> list[int]:
@@ -106,7 +117,7 @@ def _row_given(dataset: Dataset, line: str) -> list[int]:
 
 
 def rows_named(dataset: Dataset, lines: Sequence[str]) -> list[list[int]]:
-    """For each line, the rows that it means, by its most literal reading that fits any."""
+    """Returns for each line the rows that it means, by its most literal reading that fits any."""
     by_key = _ByKey.of_keys(dataset, (key for line in lines for key in _keys_meant(line)))
     by_shard = _ByShard(dataset)
 
@@ -114,6 +125,8 @@ def rows_named(dataset: Dataset, lines: Sequence[str]) -> list[list[int]]:
         shard, _, key = line.partition(":")
         literal, *others = _keys_meant(line)
         found = by_key.find(literal) or by_shard.find(shard, key) or _row_given(dataset, line)
-        return found or next(filter(None, map(by_key.find, others)), [])
+        for other in others:
+            found = found or by_key.find(other)
+        return found
 
     return list(map(rows_of, lines))

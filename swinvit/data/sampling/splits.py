@@ -20,7 +20,7 @@ class Split:
     @classmethod
     def of(cls, reader: Reader, classes: list[str], owner: str, rows: np.ndarray | None = None) -> "Split":
         rows = usable_rows(reader.dataset) if rows is None else rows.astype(np.int64)
-        renumber = np.append(label_map(reader.dataset, classes, owner), -1)
+        renumber = np.append(label_map(reader.dataset, classes, owner), -1)  # so that padding, which is -1, stays so
         return cls(reader, rows, renumber[reader.dataset.labels(rows)])
 
     def take(self, which: np.ndarray) -> "Split":

@@ -17,6 +17,7 @@ from swinvit.errors import UserError
 
 GOLDEN_RATIO = 0.6180339887498949  # its multiples spread more evenly over [0, 1) than random numbers do
 TURNS_AT_ONCE = 8
+ROUNDING_SLACK = 1e-9  # a share that should be whole may come out just below
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,11 @@ class _Lane:
 
 class WeightedOrder(Lanes):
     def __init__(self, sources: Sequence[Weighted], batch_size: int, seed: int, lanes: int, window_mb: float) -> None:
-        self.sources, self.batch_size = sources, batch_size
+        self.sources = sources
+        self.batch_size = batch_size
         weights = np.array([source.weight for source in sources])
         exact = weights / weights.sum() * batch_size
-        whole = np.floor(exact + 1e-9).astype(int)
+        whole = np.floor(exact + ROUNDING_SLACK).astype(int)
         self.fraction_ends = np.cumsum((exact - whole).clip(0))
 
         def order_of(number: int, quota: int, purpose: str) -> Order:
@@ -59,8 +61,11 @@ class WeightedOrder(Lanes):
 
         self.orders = {number: order_of(number, int(quota), "source") for number, quota in enumerate(whole) if quota}
         turns = range(batch_size - whole.sum())
-        self.turn_orders = [[order_of(number, 1, f"turn {turn}") for number in range(len(sources))] for turn in turns]
-        self.layout = [_Lane(None, turn, 1, 1.0) for turn in turns]
+        self.turn_orders = []
+        self.layout = []
+        for turn in turns:
+            self.turn_orders.append([order_of(number, 1, f"turn {turn}") for number in range(len(sources))])
+            self.layout.append(_Lane(source=None, number=turn, quota=1, place=1.0))
         for number, order in self.orders.items():
             places = (np.arange(order.lanes) + 0.5) / order.lanes
             self.layout += [_Lane(number, lane, order.quota(lane), places[lane]) for lane in range(order.lanes)]
