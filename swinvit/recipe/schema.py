@@ -83,127 +83,135 @@ class Section(BaseModel):
 
 class Model(Section):
     name: str = "vit_base_patch16_224"
-    """This is a ViT or Swin by timm's name, `timm:<name>` for any of timm's models, or your own as `file.py:Name`."""
+    """The model is a ViT or Swin by timm's name, `timm:<name>` for any of timm's, or your own as `file.py:Name`."""
     init: str | None = None
-    """Weights to fine-tune. They decide the architecture and the normalisation, in place of `model.name`."""
+    """Training starts from these weights. They decide the architecture and the normalisation, in place of `model.name`,
+    `data.mean` and `data.std`."""
     init_head: Literal["zero", "mapped"] = "zero"
-    """With `model.init`: a new zero head, or the old head's rows mapped by class name."""
+    """With `model.init`, `zero` starts a new head, and `mapped` copies the old head's rows by class name."""
     dim: PositiveInt | None = None
-    """Width, where it differs from the named model's. For Swin, of the first stage."""
+    """Set this for a width other than the named model's. For Swin it is the width of the first stage."""
     depth: PositiveInt | list[PositiveInt] | None = None
-    """Number of blocks. For Swin, a list with one number a stage."""
+    """The model has this many blocks. Swin takes a list with one number for each stage."""
     heads: PositiveInt | list[PositiveInt] | None = None
-    """Attention heads. For Swin, a list with one number a stage."""
+    """Each block has this many attention heads. Swin takes a list with one number for each stage."""
     mlp_ratio: Positive | None = None
-    """The MLP's width over the model's; 4 if unset."""
+    """The MLP is this many times as wide as the model, or 4 times if unset."""
     window: PositiveInt | None = None
-    """Swin's window, where it differs from the name's or the weights'."""
+    """Set this to give Swin a window size other than that of its name or its weights."""
     pool: Literal["token", "mean", "attention"] | None = None
-    """ViT's pooling; the class token if unset."""
+    """A ViT pools its tokens in this way. It uses the class token if unset."""
     positions: Literal["learned", "learned_2d", "sinusoidal", "none"] | None = None
-    """ViT's position embedding; learned 1-D if unset."""
+    """A ViT gets this kind of position embedding. It is learned and one-dimensional if unset."""
     pre_logits: bool | None = None
-    """Gives ViT the paper's tanh layer before the head."""
+    """If true, a ViT has the paper's tanh layer before its head."""
     layer_scale: Positive | None = None
-    """ViT's initial LayerScale value; no LayerScale if unset."""
+    """A ViT's LayerScale factors start at this value. It has no LayerScale if unset."""
     qkv_bias: bool | None = None
-    """Biases on the query, key and value projections; on if unset."""
+    """The query, key and value projections have biases unless this is false."""
     qk_scale: Positive | None = None
-    """Factor on attention logits; one over the root of the head width if unset."""
+    """Attention logits are multiplied by this, or by one over the root of the head width if unset."""
     weight_init: Literal["normal", "xavier"] | None = None
-    """Matrices start normal with deviation 0.02 (timm, and the default) or Xavier-uniform (big_vision)."""
+    """Matrices start `normal` with a deviation of 0.02, as in timm and by default, or `xavier` as in big_vision."""
     arguments: dict[str, Any] = {}
-    """These are further settings for a model of your own, or for timm's `create_model`."""
+    """These keyword arguments go to a model of your own, or to timm's `create_model`."""
     freeze: list[str] = []
-    """These weights are not trained. Each is a layer's name, or a pattern such as `blocks.*`."""
+    """The weights listed here are not trained. Name a weight or a layer, or give a pattern such as `blocks.*`."""
     dropout: Rate = 0.0
-    """After the position embedding and every dense layer of a block but the qkv projection."""
+    """Dropout at this rate follows the position embedding and each dense layer of a block, except for qkv."""
     attention_dropout: Rate = 0.0
-    """On the attention weights."""
+    """Attention weights are dropped at this rate."""
     drop_path: Rate = 0.0
-    """Stochastic depth at the last block; it rises linearly from 0 at the first."""
+    """The rate of stochastic depth rises linearly from 0 at the first block to this at the last."""
     head_bias: float = 0.0
-    """The head's initial bias. Its weights start at zero."""
+    """The head's bias starts at this value, and its weights start at zero."""
 
 
 class Data(Section):
     train: Resumable[Address | None] = None
-    """A packed folder, an index, shards, class folders or a `path,label` list. `[a,b]` trains on a mixture of them."""
+    """Training reads this packed folder, index, set of shards, folder of classes or `path,label` list. Write `[a,b]` to
+    train on a mixture of several."""
     weights: list[Positive] | None = None
-    """For a mixture, each source's share of a batch, such as `[3,1]`. If unset, the shares follow their sizes."""
+    """The sources of a mixture fill a batch in these proportions, such as `[3,1]`, or by their sizes if unset."""
     val: Resumable[Address | None] = None
-    """The same for validation. If unset, the split that `pack --holdout` left in `data.train`; `none` for none."""
+    """Validation reads this data. If unset, it reads the `val/` of a packed `data.train`, such as the one that
+    `pack --holdout` leaves. `none` turns validation off."""
     index: Resumable[str | None] = None
-    """The folder given to `swinvit index --out`, where `data.train` names the shards themselves."""
+    """If `data.train` names the shards themselves, give the folder of `swinvit index --out` here."""
     classes: Resumable[str | None] = None
-    """A file with one class name a line, in label order."""
+    """This file names the classes, one on each line, in the order of their labels."""
     image_field: Resumable[str | None] = None
-    """The member of each sample that is its image, where its name does not tell."""
+    """Name the file of each sample that is its image, if swinvit cannot tell by itself."""
     label_field: Resumable[str | None] = None
-    """The member or `.json` field that holds each sample's label, where its name does not tell; `none` for none."""
+    """Name the file or `.json` key that holds the label, if swinvit cannot tell. `none` ignores labels."""
     caption_field: Resumable[str | None] = None
-    """The member or `.json` field that holds each sample's caption, where its name does not tell; `none` for none."""
+    """Name the file or `.json` key that holds the caption, if swinvit cannot tell. `none` ignores captions."""
     value_range: ValueRange | None = None
-    """The values that are black and white in images of more than 8 bits, such as `[0,1023]`."""
+    """In images of more than 8 bits, these two values become black and white. An example is `[0,1023]`."""
     exclude: Resumable[Address | None] = None
-    """Lists of samples to leave out, from `swinvit dedup`. `required` refuses to run without one; `none` waives it."""
+    """The samples in these lists, which `swinvit dedup` writes, are left out. A recipe that says `required` does not
+    start until you give a list or `none`."""
     fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Train on this share of every class. A smaller share is a subset of a larger."""
+    """Training uses this fraction of every class. A smaller fraction is a subset of a larger one."""
     holdout: Rate = 0.0
-    """Validate on this share of every class of `data.train`, and train on the rest."""
+    """This fraction of every class of `data.train` is set aside for validation."""
     subset_seed: Count = 0
-    """Seeds `data.fraction` and `data.holdout`."""
+    """This seed chooses the samples of `data.fraction` and `data.holdout`."""
     image_size: PositiveInt = 224
-    """Side of the square input, in pixels."""
+    """The model's input is a square with this many pixels on each side."""
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    """Subtracted from pixels in [0, 1]."""
+    """Pixels are scaled to [0, 1], and then this is subtracted from each channel."""
     std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
-    """Divides pixels after that."""
+    """Each channel is divided by this after `data.mean` has been subtracted."""
     val_crop: Annotated[float, Field(gt=0, le=1)] = 0.875
-    """The central share of the image that validation sees."""
+    """Validation resizes an image, and keeps this fraction of its shorter side around the centre."""
     val_squash: bool = False
-    """Validation resizes both sides to the same length, in place of keeping the aspect ratio."""
+    """If true, validation resizes both sides to the same length and does not keep the aspect ratio."""
     workers: Resumable[Count | None] = None
-    """Decoding processes for each rank; if unset, the rank's spare cores on a GPU and none on a CPU."""
+    """Each rank has this many processes to decode images. If unset, a rank on a GPU has one for each spare core, and a
+    rank on a CPU has none."""
     lanes: PositiveInt = 512
-    """The most places in the data that a batch draws from at once. Part of the order."""
+    """A batch is drawn from at most this many places in the data, called lanes. It changes the sample order."""
     window_mb: Positive = 6.0
-    """How much each lane reads and shuffles at a time. Part of the order."""
+    """Each lane reads and shuffles this many megabytes at a time. It changes the sample order."""
     max_bad: Resumable[Count | None] = None
-    """Stop after more undecodable images than this; if unset, 10 or one in a thousand, whichever is more."""
+    """The run stops when more images than this cannot be decoded. If unset, the limit is 10 or one in a thousand,
+    whichever is more."""
     cache_dir: Resumable[str | None] = None
-    """Node-local folder for remote or staged shards; under `$TMPDIR` if unset."""
+    """Each node keeps its copies of shards in this local folder, or under `$TMPDIR` if unset."""
     cache_gb: Resumable[Positive] = 400.0
-    """The cache's size cap."""
+    """The copies of shards take at most this many gigabytes on each node."""
     stage: Resumable[bool] = False
-    """Copy local shards through the cache too, for a slow shared disk."""
+    """If true, local shards are copied into the cache as remote ones are, which helps on a slow shared disk."""
     patience_minutes: Resumable[Amount] = 10.0
-    """How long to wait for remote shards during an outage. After that the run saves and exits, to be requeued."""
+    """A run waits this long for remote shards during an outage. Then it saves and exits, to be requeued."""
 
 
 class Augment(Section):
     crop: Literal["area", "shift", "none"] = "area"
-    """A random area and aspect ratio; a random `crop_area` share of the squashed image; or the whole image."""
+    """`area` crops a random area and aspect ratio. `shift` squashes the image to a square, and crops the fraction
+    `augment.crop_area` of it at a random place. `none` keeps the whole image."""
     crop_area: Annotated[float, Field(gt=0, le=1)] = 0.08
-    """The smallest share of the image's area that a crop covers."""
+    """A crop covers at least this fraction of the image's area."""
     flip: bool = True
-    """Mirror half of the images."""
+    """If true, half of the images are mirrored."""
     randaugment: Annotated[float, Field(ge=0, le=30)] = 0.0
-    """Magnitude; 0 turns it off."""
+    """RandAugment runs at this magnitude, and 0 turns it off."""
     randaugment_ops: PositiveInt = 2
-    """Operations drawn for each image."""
+    """RandAugment draws this many operations for each image."""
     randaugment_policy: Literal["timm", "big_vision"] = "timm"
-    """Whose operations and strengths: timm's `rand-mstd0.5-inc1`, or big_vision's."""
+    """The operations and their strengths are those of `timm` (`rand-mstd0.5-inc1`) or of `big_vision`."""
     mixup: Amount = 0.0
-    """Parameter of the Beta distribution; 0 turns it off."""
+    """Mixup draws its proportions from a Beta distribution with this parameter, and 0 turns it off."""
     cutmix: Amount = 0.0
-    """The same. With both on, each pair of images gets one of the two at even odds."""
+    """CutMix draws its areas from a Beta distribution with this parameter, and 0 turns it off. If mixup is on too, each
+    pair of images gets one of the two at even odds."""
     erase: Probability = 0.0
-    """Chance that a box is filled with noise."""
+    """With this probability, a box in the image is filled with noise."""
     custom: Annotated[str, AfterValidator(_check_code)] | None = None
-    """This is an augmentation of your own, as `file.py:Name`. It comes after the crop and flip, and before the rest."""
+    """Name an augmentation of your own as `file.py:Name`. It runs after the crop and flip, and before the rest."""
     arguments: dict[str, Any] = {}
-    """These are the settings of `augment.custom`."""
+    """These keyword arguments go to `augment.custom`."""
 
 
 class Stage(Section):
@@ -214,9 +222,11 @@ class Stage(Section):
 
 class Ramp(Section):
     stages: list[Stage] = []
-    """Cheaper early stages, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`. `data.image_size` caps each."""
+    """Training begins with these cheaper stages, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`. `until` is
+    a fraction of the run, and no stage's images are larger than `data.image_size`."""
     augment_from: Probability = 1.0
-    """RandAugment's magnitude and the chances of mixing and erasing rise linearly from this share to all of it."""
+    """RandAugment's magnitude and the chances of mixing and erasing start at this fraction of their values, and rise
+    linearly to the full values."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -228,39 +238,41 @@ class Ramp(Section):
 
 class Train(Section):
     steps: PositiveInt | None = None
-    """Length in optimiser steps. Setting it clears an inherited `train.epochs`."""
+    """The run takes this many optimiser steps. Setting it clears an inherited `train.epochs`."""
     epochs: Positive | None = None
-    """Length in passes over the data. Setting it clears an inherited `train.steps`."""
+    """The run makes this many passes over the data. Setting it clears an inherited `train.steps`."""
     batch_size: PositiveInt = 4096
-    """Images a step, over all ranks."""
+    """Each step trains on this many images, counted over all ranks."""
     micro_batch_size: Resumable[PositiveInt | Literal["auto"]] = "auto"
-    """The most images in one forward pass on one rank; `auto` finds the largest that fits."""
+    """A rank passes at most this many images through the model at once. `auto` finds the most that fit."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the initial weights, the order and every random draw."""
+    """The seed decides the initial weights, the sample order and every random draw."""
     objective: Annotated[str, AfterValidator(_check_objective)] = "softmax"
-    """This is the loss: `softmax`, `sigmoid` summed over the classes, `caption`, or your own as `file.py:Name`."""
+    """The loss is `softmax`, `sigmoid` summed over the classes, `caption`, or your own as `file.py:Name`."""
     arguments: dict[str, Any] = {}
-    """These are the settings of an objective of your own, such as `{gamma: 2}`."""
+    """These keyword arguments, such as `{gamma: 2}`, go to an objective of your own."""
     label_smoothing: Rate = 0.0
-    """Share of each target that is spread evenly over all classes."""
+    """This fraction of each target is spread evenly over all classes."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` is the launcher's choice if it made one, else bf16 on a GPU that has it, fp16 on others, fp32 on a CPU."""
+    """The model computes in `fp32`, `bf16` or `fp16`. `auto` follows the launcher if that has chosen. Otherwise it
+    takes bf16 on a GPU that has it, fp16 on other GPUs, and fp32 on a CPU."""
     compile: Resumable[bool | Literal["auto"]] = "auto"
-    """Compile each block, which needs a C compiler and Python's headers. `auto` does so on a GPU, if a trial works."""
+    """If true, each block is compiled, which needs a C compiler and Python's headers. `auto` compiles on a GPU,
+    provided that a small trial succeeds."""
     fused_windows: Resumable[bool] = True
-    """On a GPU, run Swin's attention as one Triton kernel, once it has passed its check there."""
+    """On a GPU, Swin's attention runs as one Triton kernel, once that has passed its check there."""
     fused_kernels: Resumable[bool] = True
-    """On a GPU, use the Triton kernels for attention, the MLP, layer norm and augmentation."""
+    """On a GPU, attention, the MLP, layer norm and augmentation run on Triton kernels."""
     cuda_graphs: Resumable[bool] = True
-    """On a GPU, replay compiled blocks as CUDA graphs, so that the host need not launch each kernel."""
+    """On a GPU, compiled blocks are replayed as CUDA graphs, so that the host need not launch each kernel."""
     fp32_residual: Resumable[bool] = False
-    """Under bf16, keep what passes from block to block in fp32. Slower, and it needs more memory."""
+    """If true, what passes from block to block stays in fp32 under bf16. That is slower and needs more memory."""
     ema: Rate = 0.0
-    """Decay of a moving average of the weights; 0 keeps none."""
+    """The run keeps a moving average of the weights with this decay, or none if it is 0."""
     deterministic: Resumable[bool] = False
-    """Use only deterministic GPU kernels, so that a resumed run repeats bit for bit. Slower."""
+    """If true, only deterministic GPU kernels are used. That is slower, but a resumed run repeats bit for bit."""
     max_skipped: Resumable[PositiveInt] = 10
-    """Stop after this many non-finite steps in a row."""
+    """The run stops after this many steps in a row whose gradient is not finite."""
 
     def has_bf16_residual(self, precision: str) -> bool:
         """Given the precision that the run really has, which `auto` leaves open."""
@@ -269,101 +281,105 @@ class Train(Section):
 
 class Optim(Section):
     name: Literal["adamw", "sgd", "muon", "muon_all"] = "adamw"
-    """`muon` takes the blocks' matrices, and `muon_all` the weights of every dense layer. AdamW has the rest."""
+    """The optimiser is `adamw`, `sgd` or Muon. `muon` gives Muon the blocks' matrices, and `muon_all` the weights of
+    every dense layer. AdamW then updates the rest."""
     lr: Amount = 1e-3
-    """Peak learning rate. It is never rescaled for the batch size."""
+    """The learning rate peaks at this value. It is never rescaled for the batch size."""
     muon_lr: Amount | None = None
-    """Peak rate of Muon's matrices, whose updates have the size of AdamW's; `optim.lr` if unset."""
+    """Muon's matrices have this peak rate, or `optim.lr` if unset. Their updates are scaled to the size of AdamW's."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Each block learns at this share of the next one's rate, and the head at the full rate."""
+    """The head learns at the full rate, and each block at this fraction of the rate of the layer after it."""
     betas: tuple[Rate, Rate] = (0.9, 0.999)
-    """AdamW's."""
+    """AdamW's two moving averages decay at these rates."""
     eps: Positive = 1e-8
-    """AdamW's."""
+    """AdamW adds this to the denominator of its update."""
     momentum: Rate = 0.9
-    """SGD's and Muon's."""
+    """SGD and Muon use this momentum."""
     weight_decay: Amount = 0.0
-    """In torch's units (times the learning rate), on the weights of dense layers only."""
+    """Only the weights of dense and convolutional layers decay. As in torch, this is multiplied by the learning
+    rate."""
     clip: Annotated[Amount, BeforeValidator(lambda value: value or 0)] = 1.0
-    """Largest global gradient norm; 0 turns clipping off."""
+    """Gradients are clipped to this global norm, and 0 turns clipping off."""
     schedule: Literal["cosine", "linear", "wsd", "steps"] = "cosine"
-    """What follows the warm-up. `wsd` holds the peak until `optim.cooldown`; `steps` drops tenfold at `optim.drops`."""
+    """After the warm-up, the rate follows a `cosine` or `linear` decay. `wsd` holds the peak until the cool-down, and
+    `steps` divides the rate by ten at each of `optim.drops`."""
     warmup: Duration = 0
-    """Steps, or a duration such as `5 epochs` or `10%`."""
+    """The warm-up lasts this many steps, or a duration such as `5 epochs` or `10%`."""
     cooldown: Duration = "20%"
-    """Length of `wsd`'s final linear decay."""
+    """The `wsd` schedule ends with a linear decay of this duration."""
     drops: list[Duration] = []
-    """When `steps` divides the rate by ten."""
+    """The `steps` schedule divides the rate by ten after each of these durations."""
     start_lr: Amount = 0.0
-    """Where the warm-up begins."""
+    """The warm-up begins at this rate."""
     final_lr: Amount = 0.0
-    """Where the decay ends."""
+    """The decay ends at this rate."""
 
 
 class Caption(Section):
     tokenizer: str = "hf:google-t5/t5-small"
-    """`hf:<repo>`, or the path of a `tokenizer.json`."""
+    """Name the tokenizer as `hf:<repo>`, or give the path of a `tokenizer.json`."""
     max_tokens: PositiveInt = 64
-    """Captions are cut to this length, the end token included."""
+    """Captions are cut to this many tokens, counting the end token."""
     depth: PositiveInt = 6
-    """Decoder blocks. They have the encoder's width."""
+    """The decoder has this many blocks, which are as wide as the encoder."""
     heads: PositiveInt = 12
-    """The decoder's attention heads."""
+    """Each block of the decoder has this many attention heads."""
 
 
 class Parallel(Section):
     zero: Annotated[int, Field(ge=0, le=3)] | None = None
-    """DeepSpeed ZeRO stage, or 0 for DDP. If unset, what `accelerate launch` was told, else 0."""
+    """Choose a stage of DeepSpeed's ZeRO, or 0 for DDP. If unset, it follows `accelerate launch`, or else is 0."""
     offload: bool = False
-    """Keep the optimiser's state, and under ZeRO-3 the weights too, in host memory."""
+    """If true, the optimiser's state stays in host memory, and under ZeRO-3 so do the weights."""
     activation_checkpointing: Count | Literal["selective"] = 0
-    """Recompute every n-th block (`true` is all), or `selective`: all blocks, keeping their matrix products."""
+    """A number n recomputes every n-th block in the backward pass, and `true` recomputes all of them. `selective`
+    recomputes all blocks but keeps their matrix products."""
 
 
 class Run(Section):
     dir: str | None = None
-    """The run folder; `runs/<recipe>` if unset."""
+    """The run is kept in this folder, or in `runs/<recipe>` if unset."""
     log_every: PositiveInt = 50
-    """Steps between log lines."""
+    """A line is logged after every so many steps."""
     val_every: Duration = "1 epoch"
-    """Time between validations; 0 validates at the end only."""
+    """This duration passes between validations. With 0, the run validates only at its end."""
     checkpoint_every: Count = 5000
-    """Steps between checkpoints; 0 for none by steps."""
+    """A checkpoint is saved after every so many steps, and 0 turns that off."""
     checkpoint_minutes: Amount = 30.0
-    """Minutes between checkpoints; 0 for none by time."""
+    """A checkpoint is saved after every so many minutes, and 0 turns that off."""
     keep: PositiveInt = 3
-    """How many of the newest checkpoints to keep."""
+    """This many of the newest checkpoints are kept."""
     milestone_every: Duration = 0
-    """Also keep a checkpoint for good at this interval."""
+    """This duration passes between milestones, which are checkpoints that are never deleted. 0 saves none."""
     branch_from: str | None = None
-    """A checkpoint or run to continue from in a new `run.dir`, with any settings changed."""
+    """A new `run.dir` continues from this checkpoint or run, and may have other settings."""
     stop_at: PositiveInt | None = None
-    """Save and leave at this step, with the schedule unchanged."""
+    """The run saves and exits at this step. Its schedule stays that of the whole run."""
     deadline: datetime | None = None
-    """Save and leave at this time, such as `2030-05-01T18:00`."""
+    """The run saves and exits at this time, such as `2030-05-01T18:00`."""
     stall_minutes: Positive = 15.0
-    """End the job when a rank has made no progress for this long."""
+    """The job ends when a rank has made no progress for this long."""
     profile_at: PositiveInt | None = None
-    """Write a profiler trace of three steps, from this one, to `profile/`."""
+    """The profiler traces three steps, starting at this one, into `profile/`."""
     inspect_every: Duration = 0
-    """Add the figures of `swinvit inspect` to TensorBoard at this interval."""
+    """The figures of `swinvit inspect` go to TensorBoard each time this duration has passed. 0 draws none."""
     peak_tflops: Positive | None = None
-    """The GPU's dense bf16 peak, for MFU on a card that swinvit does not know."""
+    """Give the GPU's dense bf16 peak to have its utilisation (MFU) logged, if swinvit does not know that GPU."""
 
 
 class Transfer(Section):
     tasks: dict[str, str] = {}
-    """Task names and their paths, as in `transfer.tasks.cifar10=/data/cifar10`."""
+    """Give each downstream task a name and a path, as in `transfer.tasks.cifar10=/data/cifar10`."""
     every: Duration = 0
-    """Time between evaluations during training; 0 for none."""
+    """This duration passes between evaluations. With 0, only the last checkpoint is evaluated."""
     protocols: list[Protocol] = ["fewshot"]
-    """What runs at that interval and on the last checkpoint."""
+    """These protocols run at each evaluation, including that of the last checkpoint."""
     final: list[Protocol] = []
-    """What runs on the last checkpoint only."""
+    """These protocols run on the last checkpoint only."""
     options: dict[str, Any] = {}
-    """Options of `swinvit transfer` for these jobs, such as `{rule: swin, seeds: 3}`."""
+    """The evaluations get these options of `swinvit transfer`, such as `{rule: swin, seeds: 3}`."""
     submit: bool = True
-    """Start the jobs from the training process. Turn off where `swinvit transfer-due` runs from cron."""
+    """The training process starts the evaluations itself. Turn this off if cron runs `swinvit transfer-due`."""
 
     @field_validator("tasks")
     @classmethod
