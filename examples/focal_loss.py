@@ -16,4 +16,5 @@ class FocalLoss(swinvit.Objective):
         log_probabilities = logits.log_softmax(1)
         difficulty = (1 - log_probabilities.exp()).clamp(min=1e-6) ** self.gamma
         targets = batch.labels.dense(logits.shape[1])  # after mixup or CutMix, an image has two classes
+        targets = targets.lerp(targets.mean(1, keepdim=True), self.recipe.train.label_smoothing)
         return -(targets * difficulty * log_probabilities).sum(1)  # one loss for each sample

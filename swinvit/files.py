@@ -32,7 +32,9 @@ def shipped(folder: str) -> Path:
 
 def copy_shipped(target: Path) -> tuple[int, int]:
     """Returns how many files were copied, and how many were already there and left alone."""
-    sources = [file for name in ("configs", "launch", "pipelines", "slurm") for file in shipped(name).glob("*.*")]
+    sources = [
+        file for name in ("configs", "examples", "launch", "pipelines", "slurm") for file in shipped(name).glob("*.*")
+    ]
     missing = [file for file in sources if not (target / file.parent.name / file.name).exists()]
     for file in missing:
         (target / file.parent.name).mkdir(parents=True, exist_ok=True)

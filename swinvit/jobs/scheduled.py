@@ -53,6 +53,8 @@ def _versions(transfer: Transfer) -> Versions:
 
 def check_tasks(recipe: Recipe) -> Versions:
     """So that a mistake is found before the run, and not by a job five epochs into it. Returns the tasks' versions."""
+    if recipe.transfer.tasks and recipe.model.name.startswith("__main__:"):
+        raise UserError("An evaluation job cannot load a model from your script or notebook. Name it as file.py:Name.")
     _options(recipe.transfer)
     return _versions(recipe.transfer)
 

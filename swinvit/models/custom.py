@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+from torch import nn
+
 from swinvit.console import warn
 from swinvit.errors import UserError
 from swinvit.models.config import EncoderConfig
@@ -65,5 +67,7 @@ def build_custom(config: CustomConfig) -> Encoder:
         raise UserError(f"{config.code.reference} made a {type(model).__name__}. Return a swinvit.Encoder.")
     if not hasattr(model, "feature_dim"):
         raise UserError(f"{config.code.reference} must set self.feature_dim, the width of its tokens.")
+    if not config.num_classes:
+        model.set_submodule(model.head_name, nn.Identity())  # an empty layer would be a weight that no loss uses
     model.made_by = config
     return model

@@ -55,7 +55,8 @@ def _repeated_parts(module: nn.Module) -> list[nn.Module]:
             continue
         for member in child.children():
             inner = list(member) if isinstance(member, nn.Sequential) else _repeated_parts(member) or [member]
-            found += [part for part in inner if _has_layers_with_weights(part)]
+            blocks = list(filter(_has_layers_with_weights, inner))
+            found += blocks or filter(_has_layers_with_weights, [member])
     return found
 
 

@@ -13,7 +13,7 @@ PACKAGE = ROOT / "swinvit"
 QUESTIONS = {
     "a model's class": (r"isinstance\(.*\b(ViT|Swin|Baseline|Custom)(Config)?\b|\.family\b", "models/"),
     "an objective's name": (r"objective (==|!=|in|not in) ", "objectives/"),
-    "the ZeRO stage": (r"\bzero (==|!=|<|>|<=|>=|in) |if (not )?[\w.]*\.zero\b", "parallel/"),
+    "the ZeRO stage": (r"\.zero (==|!=|<|>|<=|>=|in) |if (not )?[\w.]*\.zero\b", ("parallel/", "recipe/schema.py")),
 }
 
 

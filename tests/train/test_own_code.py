@@ -32,6 +32,7 @@ CASES = {
     "augmentation": (1, [f"augment.custom={EXAMPLES}/grid_mask.py:GridMask", "augment.arguments.chance=0.7"]),
     "two views": (3, [f"train.objective={OWN}:TwoViews", "model.drop_path=0.2"]),
     "encoder": (3, [*PLAIN, f"model.name={OWN}:Mixer", "model.arguments.width=12", "optim.name=muon"]),
+    "encoder without labels": (1, [*PLAIN, f"model.name={OWN}:Mixer", f"train.objective={OWN}:TwoViews"]),
     "timm": (3, [*TIMM_VIT, "optim.name=muon", "parallel.activation_checkpointing=true", "optim.layer_decay=0.8"]),
 }
 for stage in range(4):
