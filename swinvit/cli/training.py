@@ -123,7 +123,7 @@ def submit(
 
 @commands.command()
 def init(folder: Annotated[Path, typer.Argument(help="Where they go.")] = Path()) -> None:
-    """Copy the shipped files out for editing. They are recipes, examples, pipelines, launch configs and Slurm scripts."""
+    """Copy the shipped recipes, examples, pipelines, launch configs and Slurm scripts out for editing."""
     from swinvit.files import copy_shipped
 
     copied, kept = copy_shipped(folder)
