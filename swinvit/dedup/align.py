@@ -1,6 +1,7 @@
 """Laying one small grey picture over another.
 
-A warp is six numbers that take a place in the part to a place in the whole, both from -1 to 1.
+A warp is an affine map of six numbers. It takes a point (x, y) in the part to a point (u, v) in the whole, all of which
+run from -1 to 1.
 """
 
 import numpy as np
@@ -9,35 +10,48 @@ from swinvit.dedup.compiling import compiled
 
 kernel = compiled(fastmath={"reassoc", "contract", "arcp", "nsz"}, error_model="numpy")
 IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])
-MARGIN = 0.94  # of the part is looked at
-DAMPING = 0.02
+MARGIN = 0.94  # the share of the part's side that is looked at, since its rim may hold traces of a frame
+DAMPING = 0.02  # for each grid point; it keeps the warp still in directions that the picture says little about
+PHOTOMETRIC_DAMPING = 1e-3  # on gain and offset, only so that the system can be solved
+VARIANCE_FLOOR = 1e-3  # in squared grey levels, so that a blank picture can be standardised
+MIN_SQUARED_ERROR = 0.01  # so that a near-perfect fit does not make outliers of all its small errors
+WARP_UNKNOWNS = 6
+UNKNOWNS = 8  # the warp's, then gain and offset
+VALUE, SLOPE_U, SLOPE_V, INSIDE = range(4)  # the planes that `resample` returns
 
 
 @kernel
 def sample(image: np.ndarray, x: float, y: float) -> tuple[float, float, float]:
-    """The value at a place, and its slopes along x and y."""
+    """Returns the bilinear value at a point, and its slopes along x and y."""
     side = image.shape[0]
-    u, v = min(max((x + 1) * side / 2 - 0.5, 0.0), side - 1.001), min(max((y + 1) * side / 2 - 0.5, 0.0), side - 1.001)
-    i, j = int(v), int(u)
-    along_top, along_bottom = image[i, j + 1] - image[i, j], image[i + 1, j + 1] - image[i + 1, j]
-    top, bottom = image[i, j] + (u - j) * along_top, image[i + 1, j] + (u - j) * along_bottom
-    return (
-        top + (v - i) * (bottom - top),
-        (along_top + (v - i) * (along_bottom - along_top)) * side / 2,
-        (bottom - top) * side / 2,
-    )
+    last = side - 1.001  # just short of the last pixel, so that there is always a next one
+    column = min(max((x + 1) * side / 2 - 0.5, 0.0), last)
+    row = min(max((y + 1) * side / 2 - 0.5, 0.0), last)
+    i = int(row)
+    j = int(column)
+    along_top = image[i, j + 1] - image[i, j]
+    along_bottom = image[i + 1, j + 1] - image[i + 1, j]
+    top = image[i, j] + (column - j) * along_top
+    bottom = image[i + 1, j] + (column - j) * along_bottom
+    value = top + (row - i) * (bottom - top)
+    slope_x = (along_top + (row - i) * (along_bottom - along_top)) * side / 2
+    slope_y = (bottom - top) * side / 2
+    return value, slope_x, slope_y
 
 
 @kernel
 def smoothed(image: np.ndarray) -> np.ndarray:
-    """A 3x3 binomial blur."""
+    """Returns the picture under a 3x3 binomial blur."""
     side = image.shape[0]
-    rows, result = np.empty_like(image), np.empty_like(image)
+    rows = np.empty_like(image)
+    result = np.empty_like(image)
     for y in range(side):
-        above, below = max(y - 1, 0), min(y + 1, side - 1)
+        above = max(y - 1, 0)
+        below = min(y + 1, side - 1)
         for x in range(side):
             rows[y, x] = image[above, x] + 2 * image[y, x] + image[below, x]
-        result[y, 0], result[y, -1] = (3 * rows[y, 0] + rows[y, 1]) / 16, (3 * rows[y, -1] + rows[y, -2]) / 16
+        result[y, 0] = (3 * rows[y, 0] + rows[y, 1]) / 16
+        result[y, -1] = (3 * rows[y, -1] + rows[y, -2]) / 16
         for x in range(1, side - 1):
             result[y, x] = (rows[y, x - 1] + 2 * rows[y, x] + rows[y, x + 1]) / 16
     return result
@@ -59,7 +73,7 @@ def halved(image: np.ndarray) -> np.ndarray:
 
 @kernel
 def _solve(matrix: np.ndarray, vector: np.ndarray) -> None:
-    """In place, for a small positive definite system given by its upper triangle. LAPACK's overhead is larger."""
+    """Solves a small positive definite system, given by its upper triangle, in place. LAPACK's overhead is larger."""
     size = len(vector)
     for i in range(size):
         for j in range(i + 1, size):
@@ -74,20 +88,22 @@ def _solve(matrix: np.ndarray, vector: np.ndarray) -> None:
 
 
 @kernel
-def _place(index: int, grid: int) -> float:
+def _coordinate(index: int, grid: int) -> float:
     return (2 * index + 1 - grid) * MARGIN / grid
 
 
 @kernel
 def resample(image: np.ndarray, warp: np.ndarray, grid: int) -> np.ndarray:
-    """[4, grid, grid]: the warped picture, its two slopes, and 1 where the place lies within it."""
+    """Returns [4, grid, grid]: the warped picture, its two slopes, and 1 where the point lies within it."""
     result = np.empty((4, grid, grid), np.float32)
     for i in range(grid):
         for j in range(grid):
-            x, y = _place(j, grid), _place(i, grid)
-            u, v = warp[0] * x + warp[1] * y + warp[2], warp[3] * x + warp[4] * y + warp[5]
-            result[0, i, j], result[1, i, j], result[2, i, j] = sample(image, u, v)
-            result[3, i, j] = max(abs(u), abs(v)) <= 1
+            x = _coordinate(j, grid)
+            y = _coordinate(i, grid)
+            u = warp[0] * x + warp[1] * y + warp[2]
+            v = warp[3] * x + warp[4] * y + warp[5]
+            result[VALUE, i, j], result[SLOPE_U, i, j], result[SLOPE_V, i, j] = sample(image, u, v)
+            result[INSIDE, i, j] = max(abs(u), abs(v)) <= 1
     return result
 
 
@@ -101,40 +117,52 @@ def _dot(first: np.ndarray, second: np.ndarray) -> np.float32:
 
 @kernel
 def _standardised(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.float32]:
+    """Returns the values with a weighted mean of 0 and variance of 1, and the gain that this took."""
     total = weights.sum() + np.float32(1e-6)
     centred = values - _dot(values, weights) / total
-    scale = np.float32(1 / np.sqrt(_dot(centred * weights, centred) / total + 1e-3))
-    return centred * scale, scale
+    variance = _dot(centred * weights, centred) / total
+    gain = np.float32(1 / np.sqrt(variance + VARIANCE_FLOOR))
+    return centred * gain, gain
 
 
 @kernel
 def align(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, grid: int, rounds: int) -> None:
     """Refines `warp` by Gauss-Newton, with gain and offset free and outliers, such as added text, weighted down."""
-    count, given = grid * grid, resample(part, IDENTITY, grid)[0].ravel()
+    count = grid * grid
+    given = resample(part, IDENTITY, grid)[VALUE].ravel()
     x, y = np.empty((2, count), np.float32)
     for n in range(count):
-        x[n], y[n] = _place(n % grid, grid), _place(n // grid, grid)
-    weights, terms = np.ones(count, np.float32), np.empty((9, count), np.float32)
-    matrix, step = np.empty((8, 8)), np.empty(8)
+        x[n] = _coordinate(n % grid, grid)
+        y[n] = _coordinate(n // grid, grid)
+    weights = np.ones(count, np.float32)
+    terms = np.empty((UNKNOWNS + 1, count), np.float32)  # the weighted Jacobian's columns, and then the errors
+    matrix = np.empty((UNKNOWNS, UNKNOWNS))
+    step = np.empty(UNKNOWNS)
     for _ in range(rounds):
-        seen = resample(whole, warp, grid).reshape(4, count)
-        weights *= seen[3]
-        (target, _), (values, gain) = _standardised(given, weights), _standardised(seen[0], weights)
+        seen = resample(whole, warp, grid).reshape(4, count)  # [4, grid, grid] -> [4, count]
+        weights *= seen[INSIDE]
+        target = _standardised(given, weights)[0]
+        values, gain = _standardised(seen[VALUE], weights)
         errors = target - values
-        usual = np.float32(2 * max(_dot(errors * weights, errors) / (weights.sum() + 1e-6), 0.01))
+        mean_squared_error = _dot(errors * weights, errors) / (weights.sum() + 1e-6)
+        cauchy_scale = np.float32(2 * max(mean_squared_error, MIN_SQUARED_ERROR))
         for n in range(count):
-            weights[n] = usual / (usual + errors[n] * errors[n])
-            root = np.sqrt(weights[n]) * seen[3, n]
-            by_u, by_v = seen[1, n] * gain * root, seen[2, n] * gain * root
+            weights[n] = cauchy_scale / (cauchy_scale + errors[n] * errors[n])
+            root = np.sqrt(weights[n]) * seen[INSIDE, n]
+            by_u = seen[SLOPE_U, n] * gain * root
+            by_v = seen[SLOPE_V, n] * gain * root
+            # The warp's row for u, its row for v, and then gain, offset and error.
             terms[0, n], terms[1, n], terms[2, n] = by_u * x[n], by_u * y[n], by_u
             terms[3, n], terms[4, n], terms[5, n] = by_v * x[n], by_v * y[n], by_v
             terms[6, n], terms[7, n], terms[8, n] = values[n] * root, root, errors[n] * root
-        for i in range(8):
-            for j in range(i, 8):
+
+        # The normal equations.
+        for i in range(UNKNOWNS):
+            for j in range(i, UNKNOWNS):
                 matrix[i, j] = _dot(terms[i], terms[j])
-            matrix[i, i] += DAMPING * count if i < 6 else 1e-3
-            step[i] = _dot(terms[i], terms[8])
+            matrix[i, i] += DAMPING * count if i < WARP_UNKNOWNS else PHOTOMETRIC_DAMPING
+            step[i] = _dot(terms[i], terms[UNKNOWNS])
         _solve(matrix, step)
-        if not np.abs(step[:6]).max() < 1:  # nothing to hold on to
+        if not np.abs(step[:WARP_UNKNOWNS]).max() < 1:  # a leap or NaN: the pictures give nothing to hold on to
             return
-        warp += step[:6]
+        warp += step[:WARP_UNKNOWNS]

@@ -2,11 +2,18 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import ParamSpec, Protocol, TypeVar
 
 from numba import njit
 
 from swinvit.console import warn
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Decorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Callable[P, R]: ...
 
 
 @cache
@@ -17,10 +24,10 @@ def _warn_of_no_cache() -> None:
     )
 
 
-def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """`njit` with a cache. Where there is no place for one, numba itself would fail while this package is imported."""
+def compiled(**options: object) -> Decorator:
+    """Returns `njit` with a cache, or without where none can be written, since numba would then fail on import."""
 
-    def decorate(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
         try:
             return njit(cache=True, **options)(function)
         except RuntimeError as error:

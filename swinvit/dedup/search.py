@@ -14,12 +14,31 @@ from swinvit.data.randomness import key, permutation
 from swinvit.dedup.compiling import compiled
 from swinvit.dedup.views import BOXES, DIMENSIONS, MIRROR, describe
 
-CANDIDATES = 12
-MIN_COSINE = 0.6
+CANDIDATES = 12  # for each corpus image
+MIN_COSINE = 0.6  # descriptors that agree less are not worth aligning
 SCALE = 127  # of a unit vector's int8 code. More would clip, and a picture would no longer be nearest to itself
-IMAGES_PER_LIST, MAX_LISTS = 90, 1024
-PROBES_OF_WHOLE, PROBES_OF_VIEW = 16, 4
 VIEWS = len(BOXES)
+ORIENTATIONS = 2  # a whole picture is described as it is, and mirrored
+
+IMAGES_PER_LIST = 90
+MAX_LISTS = 1024  # a power of two, since `_largest` keeps a list's number in a score's low bits
+# How many of its nearest lists a query is compared with. Views are far more numerous than wholes, so they get fewer.
+PROBES_OF_WHOLE = 16
+PROBES_OF_VIEW = 4
+KMEANS_ROUNDS = 8
+KMEANS_SAMPLES_PER_LIST = 64
+KMEANS_STRIDE = 7  # the sample is drawn from every seventh code, which keeps its permutation small
+
+# These keep each product's result in the cache.
+DESCRIBED_AT_ONCE = 64
+ASSIGNED_AT_ONCE = 256
+SCORES_AT_ONCE = 1 << 18
+MIN_QUERIES_AT_ONCE = 16
+
+LOWEST_SCORE = -(1 << 31)
+ABOVE_ANY_SCORE = 1 << 30
+SLOT_FIELDS = 5
+SCORE, TEST, MIRRORED, VIEW, CORPUS_IS_PART = range(SLOT_FIELDS)  # what a slot holds of a candidate
 _HAS_INT8_PRODUCT = torch.cpu.get_capabilities().get("avx512_vnni", False)
 
 
@@ -28,40 +47,47 @@ def _codes(vectors: np.ndarray) -> np.ndarray:
 
 
 def _products(queries: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Exact either way: fp32 holds these sums."""
-    first, second = torch.from_numpy(queries), torch.from_numpy(codes).T
-    return (torch._int_mm(first, second) if _HAS_INT8_PRODUCT else (first.float() @ second.float()).int()).numpy()
+    """Returns int32 [queries, codes]. It is exact either way, since fp32 holds these sums."""
+    first = torch.from_numpy(queries)
+    second = torch.from_numpy(codes).T
+    if _HAS_INT8_PRODUCT:
+        return torch._int_mm(first, second).numpy()
+    return (first.float() @ second.float()).int().numpy()
 
 
 @compiled()
 def _largest(scores: np.ndarray, count: int) -> np.ndarray:
-    """Spoils `scores`. With the column in a score's low bits, plain maxima do it, and those vectorise."""
+    """Returns the columns of each row's `count` largest scores, and spoils `scores`.
+
+    With the column in a score's low bits, plain maxima find it, and those vectorise.
+    """
     places = np.empty((len(scores), count), np.int32)
     for row in range(len(scores)):
         for column in range(scores.shape[1]):
             scores[row, column] = scores[row, column] * MAX_LISTS + column
         for slot in range(count):
-            best = np.int32(-(1 << 31))
+            best = np.int32(LOWEST_SCORE)
             for column in range(scores.shape[1]):
                 best = max(best, scores[row, column])
             places[row, slot] = best & (MAX_LISTS - 1)
-            scores[row, places[row, slot]] = -(1 << 31)
+            scores[row, places[row, slot]] = LOWEST_SCORE
     return places
 
 
 def _nearest_lists(codes: np.ndarray, centroids: np.ndarray, count: int) -> np.ndarray:
     # Filled in place: thousands of small results between the large products would fragment the heap into gigabytes.
     nearest = np.empty((len(codes), min(count, len(centroids))), np.int32)
-    for block in blocks(len(codes), 256):
+    for block in blocks(len(codes), ASSIGNED_AT_ONCE):
         nearest[block] = _largest(_products(codes[block], centroids), nearest.shape[1])
     return nearest
 
 
 def _centroids(codes: np.ndarray, count: int) -> np.ndarray:
-    """Spherical k-means on a sample."""
-    sample = codes[permutation(key(0, "centroids"), len(codes) // 7)[: 64 * count] * 7]
+    """Runs spherical k-means on a sample."""
+    shuffled = permutation(key(0, "centroids"), len(codes) // KMEANS_STRIDE)
+    sample = codes[shuffled[: KMEANS_SAMPLES_PER_LIST * count] * KMEANS_STRIDE]
     centroids = sample[:count]
-    for _ in range(8):
+    for _ in range(KMEANS_ROUNDS):
         nearest = torch.from_numpy(_nearest_lists(sample, centroids, 1)[:, 0])
         sums = torch.zeros(len(centroids), DIMENSIONS).index_add_(0, nearest, torch.from_numpy(sample).float())
         centroids = _codes(torch.nn.functional.normalize(sums).numpy())
@@ -70,15 +96,18 @@ def _centroids(codes: np.ndarray, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Lists:
+    """An inverted file: codes sorted by the centroid that they are near."""
+
     codes: np.ndarray
-    ids: np.ndarray
-    starts: np.ndarray
+    ids: np.ndarray  # the number that each code had before
+    starts: np.ndarray  # of each list, and then the end of the last
 
     @classmethod
     def of(cls, codes: np.ndarray, lists: np.ndarray, count: int) -> "_Lists":
         """`lists` [codes, k] names the lists that each code is in."""
         order = np.argsort(lists.astype(np.int16).ravel(), kind="stable")
-        ids, sizes = (order // lists.shape[1]).astype(np.int32), np.bincount(lists.ravel(), minlength=count)
+        ids = (order // lists.shape[1]).astype(np.int32)
+        sizes = np.bincount(lists.ravel(), minlength=count)
         return cls(codes.take(ids, axis=0), ids, np.append(0, np.cumsum(sizes)))
 
     def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray]:
@@ -88,65 +117,93 @@ class _Lists:
 
 @compiled()
 def _keep_best(
-    scores: np.ndarray, queries: np.ndarray, stored: np.ndarray, views: int, corpus_is_part: bool, found: np.ndarray
+    scores: np.ndarray, query_ids: np.ndarray, test_ids: np.ndarray, views: int, corpus_is_part: bool, found: np.ndarray
 ) -> None:
-    """`found` [images, slots, 5] holds score, test image, mirrored, view and `corpus_is_part`, once for each pair."""
-    for row in range(len(queries)):
-        image, top, least = queries[row] // (2 if corpus_is_part else views), np.int32(0), np.int32(1 << 30)
+    """Puts scores [queries, test codes] into the slots `found` [corpus images, CANDIDATES, SLOT_FIELDS].
+
+    A test image takes one slot at most for each orientation. A newcomer replaces the weakest candidate.
+    """
+    codes_of_a_corpus_image = ORIENTATIONS if corpus_is_part else views
+    for row in range(len(query_ids)):
+        image = query_ids[row] // codes_of_a_corpus_image
+        top = np.int32(0)
         for column in range(scores.shape[1]):
             top = max(top, scores[row, column])
+        least = np.int32(ABOVE_ANY_SCORE)
         for slot in range(found.shape[1]):
-            least = min(least, found[image, slot, 0])
+            least = min(least, found[image, slot, SCORE])
         if top <= least:
             continue
-        slots, line = found[image], scores[row]
+
+        slots = found[image]
+        line = scores[row]
         for column in range(len(line)):
             if line[column] <= least:
                 continue
-            whole, view = (queries[row], stored[column]) if corpus_is_part else (stored[column], queries[row])
-            test, slot = view // views if corpus_is_part else whole // 2, slots[:, 0].argmin()
+            # The part is described whole, and matches a view of the other picture.
+            if corpus_is_part:
+                whole_id = query_ids[row]
+                view_id = test_ids[column]
+                test = view_id // views
+            else:
+                whole_id = test_ids[column]
+                view_id = query_ids[row]
+                test = whole_id // ORIENTATIONS
+            mirrored = whole_id % ORIENTATIONS
+            chosen = slots[:, SCORE].argmin()
             for other in range(len(slots)):
-                if slots[other, 1] == test and slots[other, 2] == whole % 2:
-                    slot = other
-            if line[column] > slots[slot, 0]:
-                slots[slot, 0], slots[slot, 1], slots[slot, 2] = line[column], test, whole % 2
-                slots[slot, 3], slots[slot, 4] = view % views, corpus_is_part
-                least = slots[:, 0].min()
+                if slots[other, TEST] == test and slots[other, MIRRORED] == mirrored:
+                    chosen = other
+            if line[column] > slots[chosen, SCORE]:
+                slots[chosen, SCORE] = line[column]
+                slots[chosen, TEST] = test
+                slots[chosen, MIRRORED] = mirrored
+                slots[chosen, VIEW] = view_id % views
+                slots[chosen, CORPUS_IS_PART] = corpus_is_part
+                least = slots[:, SCORE].min()
 
 
-def _described(fingerprints: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Codes of all views [n * VIEWS], and of each whole picture and its mirror image [n * 2]."""
-    views = np.empty((len(fingerprints), VIEWS, DIMENSIONS), np.int8)
-    for block in blocks(len(fingerprints), 64):
-        views[block] = _codes(describe(fingerprints[block]))
-    wholes = np.stack([views[:, 0], views[:, 0] * MIRROR.astype(np.int8)], axis=1)
-    return views.reshape(-1, DIMENSIONS), wholes.reshape(-1, DIMENSIONS)
+def _described(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the codes of all views, and those of each whole picture and its mirror image."""
+    views = np.empty((len(pictures), VIEWS, DIMENSIONS), np.int8)
+    for block in blocks(len(pictures), DESCRIBED_AT_ONCE):
+        views[block] = _codes(describe(pictures[block]))
+    wholes = np.stack([views[:, 0], views[:, 0] * MIRROR.astype(np.int8)], axis=1)  # [n, ORIENTATIONS, DIMENSIONS]
+    return views.reshape(-1, DIMENSIONS), wholes.reshape(-1, DIMENSIONS)  # [n * VIEWS, ...], [n * ORIENTATIONS, ...]
 
 
 class Searcher:
-    def __init__(self, fingerprints: np.ndarray) -> None:
-        self.fingerprints = fingerprints
-        views, wholes = _described(fingerprints)
-        self.centroids = _centroids(views, min(MAX_LISTS, 1 + len(fingerprints) // IMAGES_PER_LIST))
-        self.views, self.wholes = self._sorted(views, 1), self._sorted(wholes, 1)
+    """An index of the test images' fingerprint pictures."""
 
-    def _sorted(self, codes: np.ndarray, lists: int) -> _Lists:
-        return _Lists.of(codes, _nearest_lists(codes, self.centroids, lists), len(self.centroids))
+    def __init__(self, pictures: np.ndarray) -> None:
+        self.pictures = pictures
+        views, wholes = _described(pictures)
+        self.centroids = _centroids(views, min(MAX_LISTS, 1 + len(pictures) // IMAGES_PER_LIST))
+        self.views = self._into_lists(views, 1)
+        self.wholes = self._into_lists(wholes, 1)
 
-    def candidates(self, fingerprints: np.ndarray) -> np.ndarray:
-        """Rows of (corpus image, test image, mirrored, view, corpus image is the part), the likeliest first."""
-        found = np.full((len(fingerprints), CANDIDATES, 5), -1, np.int32)
-        found[..., 0] = MIN_COSINE * SCALE**2
-        views, wholes = _described(fingerprints)
-        directions = [
-            (self._sorted(wholes, PROBES_OF_WHOLE), self.views, True),
-            (self._sorted(views, PROBES_OF_VIEW), self.wholes, False),
-        ]
-        for asking, stored, corpus_is_part in directions:
-            for number in range(len(self.centroids)):
-                (queries, query_ids), (codes, ids) = asking[number], stored[number]
-                for block in blocks(len(queries) * bool(len(codes)), max(16, (1 << 18) // max(1, len(codes)))):
-                    _keep_best(_products(queries[block], codes), query_ids[block], ids, VIEWS, corpus_is_part, found)
-        found = np.take_along_axis(found, np.argsort(-found[..., :1], axis=1, kind="stable"), axis=1)
-        images, places = np.nonzero(found[..., 1] >= 0)
-        return np.column_stack([images, found[images, places, 1:]])
+    def _into_lists(self, codes: np.ndarray, lists_each: int) -> _Lists:
+        return _Lists.of(codes, _nearest_lists(codes, self.centroids, lists_each), len(self.centroids))
+
+    def _compare(self, of_corpus: _Lists, of_tests: _Lists, found: np.ndarray, corpus_is_part: bool) -> None:
+        for number in range(len(self.centroids)):
+            queries, query_ids = of_corpus[number]
+            codes, test_ids = of_tests[number]
+            if not len(codes):
+                continue
+            at_once = max(MIN_QUERIES_AT_ONCE, SCORES_AT_ONCE // len(codes))
+            for block in blocks(len(queries), at_once):
+                scores = _products(queries[block], codes)
+                _keep_best(scores, query_ids[block], test_ids, VIEWS, corpus_is_part, found)
+
+    def candidates(self, pictures: np.ndarray) -> np.ndarray:
+        """Returns rows of (corpus image, test image, mirrored, view, corpus image is the part), the likeliest first."""
+        found = np.full((len(pictures), CANDIDATES, SLOT_FIELDS), -1, np.int32)
+        found[..., SCORE] = MIN_COSINE * SCALE**2
+        views, wholes = _described(pictures)
+        self._compare(self._into_lists(wholes, PROBES_OF_WHOLE), self.views, found, corpus_is_part=True)
+        self._compare(self._into_lists(views, PROBES_OF_VIEW), self.wholes, found, corpus_is_part=False)
+        best_first = np.argsort(-found[..., SCORE], axis=1, kind="stable")
+        found = np.take_along_axis(found, best_first[..., None], axis=1)
+        images, slots = np.nonzero(found[..., TEST] >= 0)
+        return np.column_stack([images, found[images, slots, TEST:]])

@@ -18,15 +18,17 @@ from swinvit.partials import atomic
 from swinvit.processes import parallel_map
 
 BLOCK_ROWS = 4096
+READ_AT_ONCE = 256  # images, which bounds the memory that their files take
 FACTS = np.dtype([("readable", bool), ("file_hash", "<u8"), ("top_hash", "<u8")])
 STORED = np.dtype([("picture", np.uint8, (fingerprint.SIDE, fingerprint.SIDE)), *FACTS.descr])
 
 
-def kept(path: Path, make: Callable[[], np.ndarray]) -> np.ndarray:
-    """The array at `path`, which is made and saved if it is not there."""
+def load_or_make(path: Path, make: Callable[[], np.ndarray]) -> np.ndarray:
+    """Returns the array at `path`, which is made and saved if it is not there."""
     if path.exists():
         return np.load(path, mmap_mode="r", allow_pickle=False)
-    array, content = make(), io.BytesIO()
+    array = make()
+    content = io.BytesIO()
     np.save(content, array)  # straight to a file on a full disk, it can write a part and report nothing
     with atomic(path) as partial:
         partial.write_bytes(content.getbuffer())
@@ -65,7 +67,7 @@ class Fingerprints:
 
     def _compute(self, rows: np.ndarray) -> np.ndarray:
         result = np.zeros(len(rows), STORED)
-        for part in blocks(len(rows), 256):
+        for part in blocks(len(rows), READ_AT_ONCE):
             for at, data in enumerate(self.contents.reader.read(rows[part]), part.start):
                 result["file_hash"][at] = xxhash.xxh3_64_intdigest(data)
                 try:
@@ -82,24 +84,30 @@ class Fingerprints:
         return self.folder / f"{self.contents.stamp_of(self._rows_of(block))}.npy"
 
     def _block(self, block: int) -> np.ndarray:
-        return kept(self._path(block), lambda: self._compute(self._rows_of(block)))
+        return load_or_make(self._path(block), lambda: self._compute(self._rows_of(block)))
 
     def _places(self) -> list[tuple[int, np.ndarray]]:
-        """Each block that holds any of the rows, and where in it they are."""
+        """Returns each block that holds any of the rows, and where in it they are."""
         numbers, places = np.divmod(self.stored_rows.searchsorted(self.rows), BLOCK_ROWS)
         used, starts = np.unique(numbers, return_index=True)
         return list(zip(used.tolist(), np.split(places, starts[1:])))
 
     def complete(self) -> None:
-        """Makes those that are missing on all cores. Otherwise they are made when they are asked for."""
+        """Makes the blocks that are missing on all cores. Otherwise they are made when they are asked for."""
         missing = [block for block, _ in self._places() if not self._path(block).exists()]
         list(parallel_map(lambda block: len(self._block(block)), missing, f"Fingerprinting {self.dataset.name}"))
 
     def pictures(self) -> np.ndarray:
-        none = np.zeros(0, STORED)["picture"]
-        return np.concatenate([none, *(self._block(block)["picture"][places] for block, places in self._places())])
+        """Returns uint8 [rows, SIDE, SIDE]."""
+        parts = [np.zeros(0, STORED)["picture"]]
+        for block, places in self._places():
+            parts.append(self._block(block)["picture"][places])
+        return np.concatenate(parts)
 
     def facts(self) -> np.ndarray:
+        """Returns a record of FACTS for each row."""
         names = list(FACTS.names or ())
-        parts = (repack_fields(self._block(block)[names])[places] for block, places in self._places())
-        return np.concatenate([np.zeros(0, FACTS), *parts])
+        parts = [np.zeros(0, FACTS)]
+        for block, places in self._places():
+            parts.append(repack_fields(self._block(block)[names])[places])
+        return np.concatenate(parts)

@@ -17,6 +17,7 @@ from swinvit.data.sources.layouts.asking import FIELDS, explicit_parts, joined_p
 from swinvit.data.sources.opening import open_dataset
 from swinvit.data.sources.understanding import announce
 from swinvit.dedup import results
+from swinvit.dedup.overruling import JUDGED, OVERRULED
 from swinvit.dedup.results import EXCLUDE, PAIRS, SUMMARY, UNREADABLE, WITHIN, Comparison, TestSets
 from swinvit.errors import UserError, nearest
 from swinvit.files import digest, read_json, write_json
@@ -35,7 +36,7 @@ WORK = (
     f"{results.FINGERPRINTS}/v[0-9]",
     f"{results.MATCHES}/{HEX_NAME}",
     f"{results.MATCHES}/pixels",
-    f"{results.MATCHES}/{results.JUDGED}",
+    f"{results.MATCHES}/{JUDGED}",
 )
 DROP_WITHIN = "within"
 
@@ -101,7 +102,7 @@ def own_inputs(out: Path) -> list[str]:
     """What a run in that folder reads without being told to."""
     stored = read_json(out / REGISTER, VERSION)["test_sets"] if (out / REGISTER).exists() else []
     addresses = [test["address"] for test in stored if test["address"] and REDACTED not in test["address"]]
-    return [str(out / results.OVERRULED), *addresses]
+    return [str(out / OVERRULED), *addresses]
 
 
 def _without(register: Register, dropped: Sequence[str]) -> Register:
@@ -232,4 +233,4 @@ def deduplicate(
             f"{len(findings.unreadable)} images could not be decoded and were not compared, so no run is clean "
             f"against a test set that has one. See {out / UNREADABLE}."
         )
-    return findings.summary
+    return dict(findings.summary)
