@@ -2,9 +2,10 @@
 
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -30,10 +31,24 @@ from swinvit.prepare.contact_sheet import sheet_output, write_contact_sheet
 from swinvit.processes import parallel_map
 from swinvit.recipe.schema import Data, Recipe
 
-Fault = dict[str, Any]
+DECODED_AT_ONCE = 256
+MIN_STEPS_AN_EPOCH = 8  # with fewer, a batch would be most of the data whatever its order
+PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
+
+Facts = dict[str, object]  # as they are printed
 
 
-def _fault(shard: str, error: UserError) -> Fault:
+class Fault(TypedDict):
+    """Damage, and as much as is known of where it is."""
+
+    shard: NotRequired[str]
+    offset: NotRequired[int]
+    file: NotRequired[str]
+    key: NotRequired[str]
+    fault: str
+
+
+def _shard_fault(shard: str, error: UserError) -> Fault:
     if isinstance(error, DamagedShard):
         return {"shard": shard, "offset": error.offset, "fault": error.fault}
     return {"shard": shard, "fault": str(error)}
@@ -41,37 +56,48 @@ def _fault(shard: str, error: UserError) -> Fault:
 
 def _sound_shards(source: Source, work: Path) -> tuple[Dataset | None, list[Fault]]:
     """Scans every shard afresh, and indexes those that are whole."""
-    index, fields = existing_index(source), source.fields
+    index = existing_index(source)
+    fields = source.fields
+    classes = None
     if index:
         known = read_index(index, source.name, source.shards, check=True)
-        shards, classes, fields = known.shards, known.classes, fields_of(index)
-        if len({str(path) for path in class_lists_beside([shard.address for shard in shards])}) > 1:
-            classes = None  # they are joined by name
+        shards = known.shards
+        fields = fields_of(index)
+        class_lists = class_lists_beside([shard.address for shard in shards])
+        if len(set(map(str, class_lists))) <= 1:  # several lists are joined by name instead
+            classes = known.classes
     else:
         assert source.shards
-        shards, classes = list_shards(source.shards), None
+        shards = list_shards(source.shards)
 
     def check(number: int) -> Fault | None:
         shard: Shard = shards[number]
         try:
             stamped, found = scan(shard, fields)
         except UserError as error:
-            return _fault(shard.name, error)
+            return _shard_fault(shard.name, error)
         write_part(work / str(number), stamped, found)
-        changed = shard.digest and found.digest != shard.digest
-        return {"shard": shard.name, "fault": "it has changed since it was indexed"} if changed else None
+        if shard.digest and found.digest != shard.digest:
+            return {"shard": shard.name, "fault": "it has changed since it was indexed"}
+        return None
 
     faults = [fault for fault in parallel_map(check, range(len(shards)), "Scanning shards") if fault]
     sound = [number for number in range(len(shards)) if (work / str(number)).exists()]
     if not sound:
         return None, faults
-    merge_parts([shards[n] for n in sound], [work / str(n) for n in sound], work / "index", classes, fields)
-    dataset = read_index(work / "index", source.name, [shards[n].address for n in sound])
-    return source.relabel(dataset) if source.relabel else dataset, faults
+    sound_shards = [shards[number] for number in sound]
+    parts = [work / str(number) for number in sound]
+    merge_parts(sound_shards, parts, work / "index", classes, fields)
+    dataset = read_index(work / "index", source.name, [shard.address for shard in sound_shards])
+    if source.relabel:
+        dataset = source.relabel(dataset)
+    return dataset, faults
 
 
 @dataclass
 class _Seen:
+    """A tally of decoded images."""
+
     formats: Counter[str] = field(default_factory=Counter)
     short_sides: Counter[int] = field(default_factory=Counter)
     deep: int = 0
@@ -95,19 +121,21 @@ class _Seen:
         self.highest = max(self.highest, other.highest)
         self.faults += other.faults
 
-    def facts(self) -> dict[str, Any]:
-        sides = _spread(list(self.short_sides), list(self.short_sides.values()))
-        facts: dict[str, Any] = {"formats": dict(self.formats), "short_side": sides}
+    def facts(self) -> Facts:
+        sides = _percentiles(list(self.short_sides), list(self.short_sides.values()))
+        facts: Facts = {"formats": dict(self.formats), "short_side": sides}
         if self.deep:
             setting = f"data.value_range={suggested_range(self.lowest, self.highest)}"
             facts["deep_images"] = {"count": self.deep, "lowest": self.lowest, "highest": self.highest, "set": setting}
         return facts
 
 
-def _place_of(dataset: Dataset, row: int) -> Fault:
+def _image_fault(dataset: Dataset, row: int, error: BadImage) -> Fault:
     if not dataset.shards:
-        return {"file": dataset.where(row)}
-    return {"shard": dataset.shards[dataset.shard_of(row)].name, "offset": int(dataset.samples["offset"][row])}
+        return {"file": dataset.where(row), "key": dataset.keys[row], "fault": str(error)}
+    shard = dataset.shards[dataset.shard_of(row)]
+    offset = int(dataset.samples["offset"][row])
+    return {"shard": shard.name, "offset": offset, "key": dataset.keys[row], "fault": str(error)}
 
 
 def _decode_all(dataset: Dataset) -> _Seen:
@@ -119,40 +147,38 @@ def _decode_all(dataset: Dataset) -> _Seen:
             try:
                 seen.add_image(data)
             except BadImage as error:
-                seen.faults.append(_place_of(dataset, row) | {"key": dataset.keys[row], "fault": str(error)})
+                seen.faults.append(_image_fault(dataset, row, error))
         return seen
 
     total = _Seen()
-    for seen in parallel_map(decode_block, list(blocks(len(dataset), 256)), "Decoding images"):
+    for seen in parallel_map(decode_block, list(blocks(len(dataset), DECODED_AT_ONCE)), "Decoding images"):
         total.add(seen)
     return total
 
 
-def _spread(values: Any, weights: Any = None) -> dict[str, int] | None:
-    points = {"min": 0, "p10": 10, "median": 50, "p90": 90, "max": 100}
+def _percentiles(values: Sequence[int] | np.ndarray, weights: Sequence[int] | None = None) -> dict[str, int] | None:
     if not len(values):
         return None
-    found = np.percentile(values, list(points.values()), weights=weights, method="inverted_cdf")
-    return dict(zip(points, map(int, found)))
+    found = np.percentile(values, list(PERCENTILES.values()), weights=weights, method="inverted_cdf")
+    return dict(zip(PERCENTILES, map(int, found)))
 
 
-def _classes(dataset: Dataset, batch_size: int) -> dict[str, Any]:
+def _classes(dataset: Dataset, batch_size: int) -> Facts:
     rows = usable_rows(dataset)
     if dataset.unlabelled or not len(rows):
         return {}
     counts = np.pad(dataset.class_counts, (0, len(dataset.class_names) - len(dataset.class_counts)))
-    # At least eight steps an epoch, or a batch would be most of the data whatever its order.
-    batch_size, defaults = min(batch_size, max(1, len(rows) // 8)), Data()
-    order = Order(
-        dataset, rows.astype(np.uint32) if dataset.skipped else None, batch_size, 0, defaults.lanes, defaults.window_mb
-    )
+    batch_size = min(batch_size, max(1, len(rows) // MIN_STEPS_AN_EPOCH))
+    selected = rows.astype(np.uint32) if dataset.skipped else None
+    defaults = Data()
+    order = Order(dataset, selected, batch_size, 0, defaults.lanes, defaults.window_mb)
     mixing = measure_mixing(dataset, order)
-    fault = dataset.shards and mixing.fault(mixes=True)
+    fault = mixing.fault(mixes=True) if dataset.shards else None
     return {
         "classes": len(counts),
         "release": release_of(dataset),
         "empty_classes": int((counts == 0).sum()),
-        "images_per_class": _spread(counts),
+        "images_per_class": _percentiles(counts),
         "multi_label_samples": len(np.unique(dataset.extra_labels[:, 0])),
         "mixing": {
             "batch_size": batch_size,
@@ -163,15 +189,21 @@ def _classes(dataset: Dataset, batch_size: int) -> dict[str, Any]:
     }
 
 
-def audit_data(address: str, batch_size: int, fields: Fields, sheet: Path, recipe: Recipe) -> dict[str, Any]:
-    output, source = sheet_output(sheet), find_source(address, TRAIN, fields)
+def audit_data(address: str, batch_size: int, fields: Fields, sheet: Path, recipe: Recipe) -> Facts:
+    output = sheet_output(sheet)
+    source = find_source(address, TRAIN, fields)
     with scratch_folder(Path(tempfile.gettempdir())) as work:
-        has_shards = source.shards or source.index
-        dataset, faults = _sound_shards(as_tars(source), work) if has_shards else (open_source(source), [])
+        if source.shards or source.index:
+            dataset, faults = _sound_shards(as_tars(source), work)
+        else:
+            dataset = open_source(source)
+            faults = []
         if dataset is None:
             return {"data": source.name, "samples": 0, "damage": faults}
         seen = _decode_all(dataset)
-        value_range = recipe.data.value_range or ((seen.lowest, seen.highest) if seen.deep else None)
+        value_range = recipe.data.value_range
+        if not value_range and seen.deep:
+            value_range = seen.lowest, seen.highest
         return {
             "data": source.name,
             "samples": len(dataset),

@@ -28,7 +28,8 @@ def _refuse_an_index_that_missed_fields(source: Source, dataset: Dataset) -> Non
     index = existing_index(source)
     if source.shards and index and fields_of(index).usual_names_only:
         first = dataset.shards[0]
-        if scan(first, source.fields)[1].digest != first.digest:
+        _, found = scan(first, source.fields)
+        if found.digest != first.digest:
             raise UserError(
                 f"The index of {source.name} lacks its labels or captions. Run `swinvit index` on it again."
             )

@@ -1,5 +1,6 @@
 """Which of a source's images `pack` writes, in what order, to which split and under which labels and key."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,10 @@ from swinvit.processes import ArrayTask, parallel_map
 
 MIN_SHARDS = 8  # so that a small set is written on several cores too
 MIN_SHARD_SAMPLES = 32
+TAR_OVERHEAD = 2048  # bytes a sample, for its members' headers and padding and for its label
+HASHED_AT_ONCE = 8192
+READ_AT_ONCE = 32  # few enough that their bytes stay in the cache
+LEFT_OUT = -1  # in place of a packed label
 
 
 @dataclass(frozen=True)
@@ -45,24 +50,35 @@ class PackOptions:
     def fields(self) -> Fields:
         return Fields(self.image_field, self.label_field, self.caption_field)
 
+    @property
+    def filters_classes(self) -> bool:
+        return bool(self.keep_classes or self.min_class_size)
+
 
 def hash_source(dataset: Dataset, work: Path, task: ArrayTask | None) -> np.ndarray | None:
-    """A hash of each image's bytes. An array's `task` stores its share of them and returns nothing."""
-    reader, chunks = Reader(dataset), list(blocks(len(dataset), 8192))
+    """Returns a hash of each image's bytes. An array's `task` stores its share of them and returns nothing."""
+    reader = Reader(dataset)
+    chunks = list(blocks(len(dataset), HASHED_AT_ONCE))
 
     def hash_chunk(chunk: slice) -> np.ndarray:
-        if not (path := work / f"hashes-{chunk.start}").exists():
+        path = work / f"hashes-{chunk.start}"
+        if not path.exists():
             with atomic(path) as partial:
                 partial.write_bytes(hash_images(reader, np.arange(chunk.start, chunk.stop)).tobytes())
         return np.fromfile(path, np.uint64)
 
-    found = list(parallel_map(hash_chunk, (task or ArrayTask()).share(chunks), "Looking for identical images"))
+    own_chunks = task.share(chunks) if task else chunks
+    found = list(parallel_map(hash_chunk, own_chunks, "Looking for identical images"))
     return None if task else np.concatenate(found)
 
 
 def _source_name(dataset: Dataset, row: int) -> str:
-    shard = f"{dataset.shards[dataset.shard_of(row)].name.partition('.')[0]}/" if dataset.shards else ""
-    return shard + dataset.keys[row].removeprefix("./").lstrip("/")
+    name = dataset.keys[row].removeprefix("./").lstrip("/")
+    if not dataset.shards:
+        return name
+    shard = dataset.shards[dataset.shard_of(row)]
+    stem = shard.name.partition(".")[0]
+    return f"{stem}/{name}"
 
 
 @dataclass(frozen=True)
@@ -71,28 +87,33 @@ class Plan:
     val: np.ndarray
     per_shard: int
     classes: list[str] | None
-    renumber: np.ndarray  # source label -> packed label, or -1 for a class left out
+    renumber: np.ndarray  # source label -> packed label, or LEFT_OUT
     twins: dict[int, list[int]]  # the rows that were merged into a row
     longer_keys: dict[int, str]
 
+    def _packed_labels(self, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+        return self.renumber[dataset.labels(rows).clip(min=-1)]
+
     def samples(self, reader: Reader, rows: np.ndarray, short_side: int | None) -> Iterator[Sample]:
         dataset = reader.dataset
-        for block in blocks(len(rows), 32):  # few enough that their bytes stay in the cache
-            all_labels = self.renumber[dataset.labels(rows[block]).clip(-1)].tolist()
+        for block in blocks(len(rows), READ_AT_ONCE):
+            all_labels = self._packed_labels(dataset, rows[block]).tolist()
             for row, data, labels in zip(rows[block].tolist(), reader.read(rows[block]), all_labels):
                 if row in self.twins:
-                    labels += self.renumber[dataset.labels(np.array(self.twins[row])).clip(-1)].ravel().tolist()
+                    labels += self._packed_labels(dataset, np.array(self.twins[row])).ravel().tolist()
                 try:
                     data = shrunk(data, short_side) if short_side else data
                 except BadImage as error:
                     warn(f"Cannot resize {dataset.where(row)}: {error}. It is packed as it is.")
                 name = self.longer_keys.get(row) or short_key(dataset.keys[row])
                 kept = [label for label in dict.fromkeys(labels) if label >= 0]
-                yield Sample(name, data, kept, dataset.captions[row] if dataset.captions else "")
+                caption = dataset.captions[row] if dataset.captions else ""
+                yield Sample(name, data, kept, caption)
 
 
 def _kept_classes(dataset: Dataset, names: list[str], options: PackOptions) -> np.ndarray:
-    keep = np.pad(dataset.class_counts, (0, len(names) - len(dataset.class_counts))) >= options.min_class_size
+    counts = np.pad(dataset.class_counts, (0, len(names) - len(dataset.class_counts)))
+    keep = counts >= options.min_class_size
     if options.keep_classes:
         wanted = read_classes(Path(options.keep_classes), unique=False)
         if unknown := sorted(set(wanted) - set(names)):
@@ -110,21 +131,21 @@ def _rarest_labels(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
     several = np.flatnonzero(np.isin(rows, dataset.extra_labels[:, 0]))
     counts = dataset.class_counts + np.bincount(dataset.extra_labels[:, 1], minlength=len(dataset.class_counts))
     for block in blocks(len(several)):
-        own = dataset.labels(rows[several[block]])
-        sizes = np.where((own >= 0) & (counts[own] > 1), counts[own], len(dataset) + 1)
-        labels[several[block]] = np.take_along_axis(own, sizes.argmin(1)[:, None], 1)[:, 0]
+        own = dataset.labels(rows[several[block]])  # [images, labels], padded with negative ones
+        can_spare_one = (own >= 0) & (counts[own] > 1)
+        sizes = np.where(can_spare_one, counts[own], len(dataset) + 1)
+        labels[several[block]] = own[np.arange(len(own)), sizes.argmin(1)]
     return labels
 
 
 def _held_out(labels: np.ndarray, groups: np.ndarray, options: PackOptions) -> np.ndarray:
-    """Up to `holdout` images a class and at most half of it, from among those that have no identical twin."""
+    """Marks up to `holdout` images a class and at most half of it, from among those that have no identical twin."""
     alone = np.bincount(groups)[groups] == 1
     quotas = np.minimum(options.holdout, np.bincount(labels) // 2)
     held = np.zeros(len(labels), bool)
     if alone.any():
-        held[alone] = lowest_in_class(
-            labels[alone], hashes(key(options.seed, "holdout"), np.flatnonzero(alone)), quotas
-        )
+        draws = hashes(key(options.seed, "holdout"), np.flatnonzero(alone))
+        held[alone] = lowest_in_class(labels[alone], draws, quotas)
     return held
 
 
@@ -142,38 +163,53 @@ def _without_excluded(dataset: Dataset, rows: np.ndarray, lists: list[str]) -> n
 def _renumbering(
     dataset: Dataset, classes: list[str] | None, options: PackOptions, numbered_as: list[str] | None
 ) -> tuple[np.ndarray, list[str] | None]:
-    """For each label of the source the packed one, or -1 for a class that is left out; and the packed classes."""
+    """Returns the packed label or LEFT_OUT for each label of the source, and the packed classes."""
     names = classes or dataset.class_names
-    is_filtered = bool(options.keep_classes or options.min_class_size)
-    if is_filtered or 0 < dataset.unlabelled < len(dataset):
+    is_partly_labelled = 0 < dataset.unlabelled < len(dataset)
+    if options.filters_classes or is_partly_labelled:
         require_labels(dataset)
-    if numbered_as and is_filtered:
+    if numbered_as and options.filters_classes:
         number = {name: label for label, name in enumerate(numbered_as)}
-        return np.array([number.get(name, -1) for name in names]), numbered_as
+        return np.array([number.get(name, LEFT_OUT) for name in names]), numbered_as
     if numbered_as and not dataset.unlabelled:
         return label_map(dataset, numbered_as, "the training split"), numbered_as
-    if is_filtered:
+    if options.filters_classes:
         keep = _kept_classes(dataset, names, options)
-        return np.where(keep, np.cumsum(keep) - 1, -1), [name for name, kept in zip(names, keep) if kept]
+        kept_names = [name for name, is_kept in zip(names, keep) if is_kept]
+        return np.where(keep, np.cumsum(keep) - 1, LEFT_OUT), kept_names
     return np.arange(len(names)), classes
+
+
+def _of_kept_classes(dataset: Dataset, rows: np.ndarray, renumber: np.ndarray) -> np.ndarray:
+    is_kept = np.empty(len(rows), bool)
+    for block in blocks(len(rows)):
+        labels = renumber[dataset.labels(rows[block])]
+        is_kept[block] = (labels >= 0).any(1)
+    kept = rows[is_kept]
+    say(f"  Left out: {len(rows) - len(kept):,} images of classes that are not kept.")
+    return kept
+
+
+def _samples_per_shard(dataset: Dataset, samples: int, shard_mb: float) -> int:
+    sample_bytes = dataset.image_bytes / len(dataset) + TAR_OVERHEAD
+    fitting = shard_mb * 2**20 / sample_bytes
+    for_enough_shards = max(MIN_SHARD_SAMPLES, math.ceil(samples / MIN_SHARDS))
+    return max(1, int(min(fitting, for_enough_shards)))
 
 
 def make_plan(
     dataset: Dataset,
     classes: list[str] | None,
-    contents: np.ndarray | None,
+    image_hashes: np.ndarray | None,
     options: PackOptions,
     numbered_as: list[str] | None = None,
 ) -> Plan:
     """`numbered_as` is the class list of the training split, where this is another."""
     rows = _without_excluded(dataset, usable_rows(dataset), options.exclude or [])
     renumber, classes = _renumbering(dataset, classes, options, numbered_as)
-    renumber = np.append(renumber, -1).astype(np.int64)  # which is where a padding label leads
-    if options.keep_classes or options.min_class_size:
-        is_kept = [(renumber[dataset.labels(rows[block])] >= 0).any(1) for block in blocks(len(rows))]
-        kept = rows[np.concatenate([np.empty(0, bool), *is_kept])]
-        say(f"  Left out: {len(rows) - len(kept):,} images of classes that are not kept.")
-        rows = kept
+    renumber = np.append(renumber, LEFT_OUT).astype(np.int64)  # which is where a padding label of -1 leads
+    if options.filters_classes:
+        rows = _of_kept_classes(dataset, rows, renumber)
     if not len(rows):
         raise UserError(
             f"No image of {dataset.name} is left to pack. Check its labels, --exclude, --keep-classes and "
@@ -182,22 +218,24 @@ def make_plan(
 
     twins: dict[int, list[int]] = {}
     held = np.zeros(len(rows), bool)
-    if contents is not None:
-        _, firsts, groups = np.unique(contents[rows], return_index=True, return_inverse=True)
+    if image_hashes is not None:
+        _, firsts, groups = np.unique(image_hashes[rows], return_index=True, return_inverse=True)
         repeats = firsts[groups] != np.arange(len(rows))
         if options.holdout:
             held = _held_out(_rarest_labels(dataset, rows), groups, options)
             if not held.any():
                 raise UserError(f"No image of {dataset.name} can be held out, since no class has two. Omit --holdout.")
         if options.merge_duplicates:
-            for first, twin in zip(rows[firsts[groups[repeats]]].tolist(), rows[repeats].tolist()):
+            originals = rows[firsts[groups[repeats]]]
+            for first, twin in zip(originals.tolist(), rows[repeats].tolist()):
                 twins.setdefault(first, []).append(twin)
             say(f"Merged {repeats.sum():,} images into identical ones.")
-            rows, held = rows[~repeats], held[~repeats]
+            rows = rows[~repeats]
+            held = held[~repeats]
 
     order = np.argsort(hashes(key(options.seed, "pack"), rows))
-    rows, held = rows[order], held[order]
-    fitting = options.shard_mb * 2**20 / (dataset.image_bytes / len(dataset) + 2048)
-    per_shard = max(1, int(min(fitting, max(MIN_SHARD_SAMPLES, -(-len(rows) // MIN_SHARDS)))))
+    rows = rows[order]
+    held = held[order]
+    per_shard = _samples_per_shard(dataset, len(rows), options.shard_mb)
     longer = longer_keys(dataset.keys, lambda row: _source_name(dataset, row))
     return Plan(rows[~held], rows[held], per_shard, classes, renumber, twins, longer)

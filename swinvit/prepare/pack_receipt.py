@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 from swinvit.data.classes import class_list_beside, lists_digest
 from swinvit.data.dataset import Dataset
@@ -28,10 +28,26 @@ LISTS = (CLASSES, "_info.json")
 RESERVED = ("*.tar", PACKED_INDEX, PACKING)  # any other tar would be taken for a shard by those who glob
 
 
+class Stored(TypedDict):
+    """What pack.json holds."""
+
+    version: int
+    request: dict[str, object]  # the options, and a digest of the source's address
+    # These are added once the shards are written.
+    stamp: NotRequired[str]
+    source_version: NotRequired[str]
+    lists: NotRequired[str]
+    contents: NotRequired[str]  # only older receipts have it, in their place
+
+
 def _recognise(folder: Path) -> list[str]:
-    """Also the held-out split, whose receipt is the folder above's."""
-    receipt = folder / RECEIPT if (folder / RECEIPT).exists() or folder.name != VAL else folder.parent / RECEIPT
-    return [RECEIPT, *LISTS, *RESERVED, VAL] if read_json(receipt, VERSION)["request"]["source"] else []
+    """Returns the names that are a pack's own. A held-out split's receipt is in the folder above it."""
+    receipt = folder / RECEIPT
+    if folder.name == VAL and not receipt.exists():
+        receipt = folder.parent / RECEIPT
+    if not read_json(receipt, VERSION)["request"]["source"]:
+        return []
+    return [RECEIPT, *LISTS, *RESERVED, VAL]
 
 
 def pack_output(folder: Path, inner_splits: Sequence[str] = ()) -> Output:
@@ -40,7 +56,7 @@ def pack_output(folder: Path, inner_splits: Sequence[str] = ()) -> Output:
 
 
 def source_stamp(source: Source, opened: Dataset | None, patience_minutes: float) -> str:
-    """Changes when the source may have. Shards need not be `opened` for it, which can take hours."""
+    """Returns what changes when the source may have. Shards need not be `opened` for it, which can take hours."""
     if opened is not None and not opened.shards:
         return digest(opened.fingerprint, opened.file_stamps["mtime_ns"].tobytes())
     if opened is not None:
@@ -50,8 +66,10 @@ def source_stamp(source: Source, opened: Dataset | None, patience_minutes: float
 
 
 def is_read_in_place(source: Source) -> bool:
-    """Whether it opens as it is, with no copying or scanning first."""
-    return not source.shards or (existing_index(source) is not None and not is_remote(source.shards[0]))
+    """Returns whether it opens as it is, with no copying or scanning first."""
+    if not source.shards:
+        return True
+    return existing_index(source) is not None and not is_remote(source.shards[0])
 
 
 def _digest_of_list(path: Path) -> str:
@@ -63,20 +81,20 @@ class Receipt:
     """Making one claims the folder for this source and these options."""
 
     def __init__(self, output: Output, source: Source, options: PackOptions) -> None:
-        self.output, self.source, self.path = output, source, output.folder / RECEIPT
-        self.list_paths = [
-            Path(path) for path in (options.classes, options.keep_classes, *(options.exclude or [])) if path
-        ]
+        self.output = output
+        self.source = source
+        self.path = output.folder / RECEIPT
+        named_lists = [options.classes, options.keep_classes, *(options.exclude or [])]
+        self.list_paths = [Path(path) for path in named_lists if path]
         self.lists = digest(list(map(_digest_of_list, self.list_paths)))
-        request = asdict(options) | {
-            "source": digest(source.shards or str(source.index or source.files or source.name))
-        }
+        address = source.shards or str(source.index or source.files or source.name)
+        request = asdict(options) | {"source": digest(address)}
         if not self.path.exists():
             output.reserve()
             with locked(output.folder / PACKING / "claim.lock"):
                 if not self.path.exists():  # another task of the array may have just written it
                     self._write({"version": VERSION, "request": request})
-        self.stored = read_json(self.path, VERSION)
+        self.stored: Stored = read_json(self.path, VERSION)
         changed = [name for name in request if self.stored["request"].get(name) != request[name]]
         if changed == ["source"] and "source_version" in self.stored and is_packed(output.folder):
             changed = []  # it may only have moved, which `require_unchanged` can tell
@@ -85,7 +103,7 @@ class Receipt:
                 f"{output.folder} was packed with another {', '.join(changed)}. Choose a new folder, or delete it."
             )
 
-    def _write(self, stored: dict[str, Any]) -> None:
+    def _write(self, stored: Stored) -> None:
         with self.output.replacing(RECEIPT) as new:
             write_json(new / RECEIPT, stored)
 
@@ -110,26 +128,32 @@ class Receipt:
             return False  # only decompressing or fetching all of it again could tell
         return version_of(opened or open_source(self.source)) == self.stored["source_version"]
 
-    def _predates_no_change(self, opened: Dataset | None) -> bool:
-        """For a receipt without stamps, whose own time has to stand for them."""
-        local = [Path(address) for address in self.source.shards or [] if not is_remote(address)]
-        if self.source.shards:
+    def _is_newer_than_its_source(self, opened: Dataset | None) -> bool:
+        """A receipt without stamps has only its own time to stand for them."""
+        shards = self.source.shards or []
+        local = [Path(address) for address in shards if not is_remote(address)]
+        paths = [*local, *self.list_paths]
+        if shards:
             contents = digest([path.stat().st_size for path in local])
+            if class_list := class_list_beside(shards[0]):
+                paths.append(class_list)
         else:
             contents = (opened or open_source(self.source)).fingerprint
-        beside = class_list_beside(self.source.shards[0]) if self.source.shards else None
-        times = [path.stat().st_mtime_ns for path in (*local, *self.list_paths, *filter(None, [beside]))]
-        times.append(int(opened.file_stamps["mtime_ns"].max(initial=0)) if opened else 0)
-        return self.stored.get("contents") in (None, contents) and max(times) <= self.path.stat().st_mtime_ns
+        times = [path.stat().st_mtime_ns for path in paths]
+        if opened:
+            times.append(int(opened.file_stamps["mtime_ns"].max(initial=0)))
+        has_the_same_contents = self.stored.get("contents") in (None, contents)
+        return has_the_same_contents and max(times, default=0) <= self.path.stat().st_mtime_ns
+
+    def _what_has_changed(self, stamp: str, opened: Dataset | None) -> str | None:
+        if "stamp" not in self.stored:
+            return None if self._is_newer_than_its_source(opened) else f"{self.source.name} or a class list"
+        if self.stored["lists"] != self.lists:
+            return " or ".join(map(str, self.list_paths))
+        return None if self._has_the_same_source(stamp, opened) else self.source.name
 
     def require_unchanged(self, stamp: str, opened: Dataset | None) -> None:
-        if "stamp" not in self.stored:
-            what = None if self._predates_no_change(opened) else f"{self.source.name} or a class list"
-        elif self.stored["lists"] != self.lists:
-            what = " or ".join(map(str, self.list_paths))
-        else:
-            what = None if self._has_the_same_source(stamp, opened) else self.source.name
-        if what:
+        if what := self._what_has_changed(stamp, opened):
             raise UserError(
                 f"{what} has changed since it was packed into {self.output.folder}. Pack into a new folder."
             )

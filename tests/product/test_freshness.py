@@ -202,7 +202,7 @@ def test_unchanged_inputs_reuse_their_work(tmp_path):
         mock.patch.object(Engine, "update", never),
         mock.patch.object(contents_module, "hash_images", never),
         mock.patch("swinvit.dedup.scan.Searcher", never),
-        mock.patch("swinvit.prepare.pack.write_shard", never),
+        mock.patch("swinvit.prepare.pack_shards.write_shard", never),
     ):
         assert [command(world, tmp_path / command.__name__) for command in COMMANDS] == first
 
