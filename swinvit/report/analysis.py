@@ -1,6 +1,6 @@
 """The numbers behind the ViT paper's figures (Dosovitskiy et al., 2021, section 4.5 and appendix D)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from swinvit.errors import UserError
 from swinvit.models.encoder import Encoder
 from swinvit.models.insides import AttentionPlaces, Insides
 
-COMPONENTS = 28
+COMPONENTS = 28  # as many as the paper shows
 
 
 class Watching(TorchFunctionMode):
@@ -23,38 +23,47 @@ class Watching(TorchFunctionMode):
         super().__init__()
         self.see = see
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        arguments: Sequence[Any] = (),
+        options: dict[str, Any] | None = None,
+    ) -> object:
+        options = options or {}
         if function is F.scaled_dot_product_attention:
             queries, keys, *_ = arguments
-            named = options or {}
-            logits = queries @ keys.mT * (named.get("scale") or queries.shape[-1] ** -0.5)
-            mask = named.get("attn_mask")
-            self.see((logits if mask is None else logits + mask).float().softmax(-1))
-        return function(*arguments, **options or {})
+            scale = options.get("scale") or queries.shape[-1] ** -0.5
+            logits = queries @ keys.mT * scale
+            mask = options.get("attn_mask")
+            if mask is not None:
+                logits = logits + mask
+            self.see(logits.float().softmax(-1))
+        return function(*arguments, **options)
 
 
 def filter_components(filters: Tensor) -> tuple[Tensor, Tensor]:
-    """The patch embedding's first principal components [n, 3, patch, patch], and each one's share of the variance."""
-    flat = filters.detach().float().cpu().flatten(1)
+    """Returns the patch embedding's first principal components [n, 3, patch, patch] and their shares of variance."""
+    flat = filters.detach().float().cpu().flatten(1)  # [dim, 3 * patch * patch]
     _, values, directions = torch.linalg.svd(flat - flat.mean(0), full_matrices=False)
     shares = values**2 / (values**2).sum()
     return directions[:COMPONENTS].view(-1, *filters.shape[1:]), shares[:COMPONENTS]
 
 
 def position_similarity(positions: Tensor) -> Tensor:
-    """Cosines [row, column, row, column]."""
+    """Returns cosines [row, column, row, column]."""
     table = F.normalize(positions.detach().cpu(), dim=-1)
     return torch.einsum("abd,efd->abef", table, table)
 
 
 def mean_distance(weights: Tensor, places: Tensor, real: Tensor) -> Tensor:
-    """[heads], from weights [B, windows, heads, N, N] between places [windows, N, 2].
+    """Returns each head's mean, from weights [B, windows, heads, N, N] between places [windows, N, 2].
 
     Only `real` [windows, N] tokens count, as queries and as keys: a class token or padding is at no place.
     """
     weights = weights * real[:, None, None]
-    lengths = (places[:, :, None] - places[:, None]).norm(dim=-1)
-    reach = (weights * lengths[:, None]).sum(-1) / weights.sum(-1).clamp(min=1e-30)
+    lengths = (places[:, :, None] - places[:, None]).norm(dim=-1)  # [windows, N, N]
+    reach = (weights * lengths[:, None]).sum(-1) / weights.sum(-1).clamp(min=1e-30)  # [B, windows, heads, N]
     return (reach * real[:, None]).sum((0, 1, 3)) / (len(weights) * real.sum())
 
 
@@ -78,7 +87,7 @@ def _to_patches(flow: Tensor, layer: AttentionPlaces) -> Tensor:
     """The output is the class token if there is one, and else the mean of all tokens."""
     prefix = int((layer.tokens < 0).sum())
     of_output = flow[:, 0, prefix:] if prefix else flow.mean(1)
-    return of_output.unflatten(1, (-1, layer.width)).cpu()
+    return of_output.unflatten(1, (-1, layer.width)).cpu()  # [B, patches] -> [B, rows, columns]
 
 
 @torch.no_grad()
@@ -91,7 +100,8 @@ def attention_of(model: Encoder, insides: Insides, images: Tensor) -> Attended:
         layer = insides.attention[len(distances)]
         tokens = layer.tokens.to(weights.device)
         by_window = weights.unflatten(1, (-1, layer.heads))  # [B, windows, heads, N, N]
-        distances.append(mean_distance(by_window, _places(tokens, layer.width, layer.pixels), tokens >= 0).cpu())
+        places = _places(tokens, layer.width, layer.pixels)
+        distances.append(mean_distance(by_window, places, real=tokens >= 0).cpu())
         if insides.is_global:
             flow = rollout_step(flow, weights)
 
@@ -99,4 +109,5 @@ def attention_of(model: Encoder, insides: Insides, images: Tensor) -> Attended:
         model.tokens(images)
     if len(distances) != len(insides.attention):
         raise UserError("`inspect` sees attention only where each block calls scaled_dot_product_attention once.")
-    return Attended(distances, None if flow is None else _to_patches(flow, insides.attention[-1]))
+    rollout = None if flow is None else _to_patches(flow, insides.attention[-1])
+    return Attended(distances, rollout)

@@ -11,7 +11,7 @@ from swinvit.runs.due import RESULTS, Due, is_on_the_same_data, is_results_file
 from swinvit.runs.folder import RunFolder
 from swinvit.runs.provenance import Origin
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # one result, as transfer's results.json holds it
 Checksums = dict[str, str | None]  # of a checkpoint's "model" and "ema"
 
 
@@ -21,14 +21,17 @@ def _of_checkpoint(checkpoint: Path) -> Checksums:
 
 
 def _saved_by(run: Path) -> dict[int, Checksums | None]:
-    """For each step that the run has saved, also those since pruned. None where their checksums were not noted."""
+    """Returns the checksums of each step that the run has saved, even if since pruned; None where none were noted."""
     saved = {event["step"]: event.get("weights") for event in RunFolder(run).events("saved")}
-    return saved | {checkpoints.step_of(each): _of_checkpoint(each) for each in checkpoints.list_checkpoints(run)}
+    for checkpoint in checkpoints.list_checkpoints(run):
+        saved[checkpoints.step_of(checkpoint)] = _of_checkpoint(checkpoint)
+    return saved
 
 
 def _label(origin: Origin, saved: dict[int, Checksums | None]) -> str:
-    """Empty for the weights that the run itself has at that step."""
-    checksum, checkpoint = origin.checksum or "", Path(origin.weights or "")
+    """Returns what tells these weights apart, which is empty for those that the run itself has at that step."""
+    checksum = origin.checksum or ""
+    checkpoint = Path(origin.weights or "")
     known: Checksums | None
     if saved:
         known = saved.get(origin.step or -1, {})
@@ -36,16 +39,19 @@ def _label(origin: Origin, saved: dict[int, Checksums | None]) -> str:
         known = _of_checkpoint(checkpoint) if (checkpoint / checkpoints.MANIFEST).exists() else None
     if known is not None and checksum not in known.values():
         return f"other weights {checksum[:8]}"
-    return "EMA" if origin.ema or (known and checksum == known["ema"] != known["model"]) else ""
+    is_only_the_average = known is not None and checksum == known["ema"] and checksum != known["model"]
+    return "EMA" if origin.ema or is_only_the_average else ""
 
 
 def _is_wanted(entry: Entry, dues: list[Due]) -> bool:
-    """A scheduled result is not, if the run has dropped its task or is about to make it anew."""
+    """A scheduled result is not wanted if the run has dropped its task or is about to make it anew."""
     file = Path(entry["file"])
     if not (dues and file.match(f"transfer/step-*/*/{RESULTS}")):
         return True
-    is_pending = any(file == due.results(entry["protocol"]) and entry["protocol"] in due.pending() for due in dues)
-    return any(entry["task"] in due.transfer.tasks for due in dues) and not is_pending
+    protocol = entry["protocol"]
+    is_pending = any(file == due.results(protocol) and protocol in due.pending() for due in dues)
+    is_still_a_task = any(entry["task"] in due.transfer.tasks for due in dues)
+    return is_still_a_task and not is_pending
 
 
 def _on_the_latest_data(entries: list[Entry], path: Path) -> list[Entry]:
@@ -68,11 +74,11 @@ def results_by_weights(path: Path) -> dict[str, list[Entry]]:
         files = list(filter(is_results_file, files))
     entries = []
     for file in files:
-        stored, written = read_json(file, 1), file.stat().st_mtime_ns
-        entries += [
-            entry | {"origin": Origin.model_validate(stored["origin"]), "file": str(file), "written": written}
-            for entry in stored["results"]
-        ]
+        stored = read_json(file, 1)
+        written = file.stat().st_mtime_ns
+        for entry in stored["results"]:
+            origin = Origin.model_validate(stored["origin"])
+            entries.append(entry | {"origin": origin, "file": str(file), "written": written})
     dues = [Due(path, checkpoint) for checkpoint in checkpoints.list_checkpoints(path)] if entries else []
     entries = [entry for entry in entries if _is_wanted(entry, dues)]
     by_weights = defaultdict(list)

@@ -8,6 +8,7 @@ from swinvit.errors import UserError
 from swinvit.files import write_csv, write_text
 from swinvit.outputs import Format, Output
 from swinvit.report import table
+from swinvit.report.exports import csv_rows, latex
 from swinvit.report.html import data_url, has_title, pictures_in, png, write_page
 from swinvit.report.plots import figures, varied_settings
 
@@ -17,7 +18,8 @@ PLOTS = ("setting", "compute", "steps", "validation")
 
 def _output(page: Path) -> Output:
     plots = [page.with_name(f"{page.stem}-{name}.png") for name in PLOTS]
-    csv, tex = page.with_suffix(".csv"), page.with_suffix(".tex")
+    csv = page.with_suffix(".csv")
+    tex = page.with_suffix(".tex")
 
     def recognise(folder: Path) -> list[str]:
         if not has_title(page, TITLE):
@@ -33,7 +35,8 @@ def _output(page: Path) -> Output:
 def write_report(paths: Sequence[Path], out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is the page itself. End its name in .html.")
-    output, runs = _output(out), table.read_runs(paths)
+    output = _output(out)
+    runs = table.read_runs(paths)
     with output.replacing() as new:
         _write_files(runs, new / out.name)
 
@@ -41,18 +44,18 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
 def _write_files(runs: Sequence[table.Run], out: Path) -> None:
     plots = []
     for name, caption, figure in figures(runs):
-        out.with_name(f"{out.stem}-{name}.png").write_bytes(picture := png(figure))
+        picture = png(figure)
+        out.with_name(f"{out.stem}-{name}.png").write_bytes(picture)
         plots.append((caption, data_url(picture)))
-    write_csv(out.with_suffix(".csv"), table.csv_rows(runs))
-    write_text(out.with_suffix(".tex"), table.latex(runs))
-    lines, varied = table.lines_of(runs), varied_settings(runs)
+    write_csv(out.with_suffix(".csv"), csv_rows(runs))
+    write_text(out.with_suffix(".tex"), latex(runs))
     write_page(
         out,
         "results.html",
         title=TITLE,
         runs=runs,
-        lines=lines,
+        lines=table.lines_of(runs),
         plots=plots,
-        varied=varied,
+        varied=varied_settings(runs),
         percent=table.percent,
     )

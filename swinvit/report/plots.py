@@ -1,66 +1,111 @@
 """Transfer accuracy against whichever setting the runs differ in, against compute and steps; and validation curves."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from matplotlib import ticker
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from swinvit.report.table import Entry, Line, Run, line_of, lines_of
+from swinvit.report.gathering import Entry
+from swinvit.report.table import Line, Run, line_of, lines_of
 
-MAX_PANELS, COLUMNS = 12, 3
-Draw = Callable[[Any], None]
+MAX_PANELS = 12
+COLUMNS = 3
+MAX_LEGEND_COLUMNS = 4
+HEADLINE_SHOTS = 10  # as in the ViT paper's plots
+COLOURS = 10  # in matplotlib's cycle; further curves change their marker
+MARKERS = "os^D"
+LABEL_PREFIX = " "  # or matplotlib would hide a name that begins with an underscore
+
+Draw = Callable[[Axes], None]
+
+
+class Point(NamedTuple):
+    x: float | str
+    mean: float | None
+    std: float | None
+
+    @classmethod
+    def of(cls, x: float | str, entry: Entry) -> "Point":
+        return cls(x, entry["mean"], entry["std"])
+
+
+class Plot(NamedTuple):
+    name: str  # of its file
+    caption: str
+    figure: Figure
 
 
 def _text(value: object) -> str:
     return str(value).replace("$", r"\$")  # or matplotlib would read it as mathematics
 
 
+def _from_headline_shots(line: Line) -> int:
+    if not line.setting.endswith("-shot"):
+        return 0
+    shots = int(line.setting.split("-")[0])
+    return abs(shots - HEADLINE_SHOTS)
+
+
 def _headline_lines(runs: Sequence[Run]) -> list[Line]:
-    """Of the few-shot settings only the one nearest ten shots, as in the ViT paper's plots."""
-
-    def from_ten_shots(line: Line) -> int:
-        return abs(int(line.setting.split("-")[0]) - 10) if line.setting.endswith("-shot") else 0
-
+    """Returns one line for each protocol and task that has a result, and of VTAB only the means."""
+    scored = {line_of(entry) for run in runs for entry in run.entries}
     best: dict[tuple[str, str], Line] = {}
-    for line in sorted(lines_of(runs), key=from_ten_shots):
-        if any(line_of(entry) == line for run in runs for entry in run.entries):
+    for line in sorted(lines_of(runs), key=_from_headline_shots):
+        if line in scored:
             best.setdefault((line.protocol, line.task), line)
-    return [line for line in best.values() if line.protocol != "vtab" or line.task.startswith("VTAB")][:MAX_PANELS]
+    lines = [line for line in best.values() if line.protocol != "vtab" or line.task.startswith("VTAB")]
+    return lines[:MAX_PANELS]
 
 
-def _panels(titled: dict[str, Draw], label: str) -> Figure:
-    columns, rows = min(COLUMNS, len(titled)), -(-len(titled) // COLUMNS)
+def _panels(titled: dict[str, Draw], x_label: str) -> Figure:
+    columns = min(COLUMNS, len(titled))
+    rows = math.ceil(len(titled) / COLUMNS)
     figure = Figure(figsize=(max(5.5, 3.6 * columns), 3.0 * rows + 0.6), layout="constrained")
-    legend: dict[str, Any] = {}
+    legend: dict[str, Any] = {}  # matplotlib takes error bars as handles, though its annotations do not
     for number, (title, draw) in enumerate(titled.items(), 1):
-        axes: Any = figure.add_subplot(rows, columns, number)
+        axes = figure.add_subplot(rows, columns, number)
         draw(axes)
-        axes.set(title=_text(title), xlabel=label, ylabel="accuracy (%)")
+        axes.set(title=_text(title), xlabel=x_label, ylabel="accuracy (%)")
         axes.grid(alpha=0.3)
-        legend |= {artist.get_label()[1:]: artist for artist in axes.containers if artist.get_label().startswith(" ")}
+        for curve in axes.containers:
+            label = str(curve.get_label())
+            if label.startswith(LABEL_PREFIX):
+                legend[label.removeprefix(LABEL_PREFIX)] = curve
     if legend:
-        place: Any = "outside lower center"
-        figure.legend(list(legend.values()), list(legend), loc=place, ncols=min(4, len(legend)), frameon=False)
+        legend_columns = min(MAX_LEGEND_COLUMNS, len(legend))
+        figure.legend(
+            list(legend.values()), list(legend), loc="outside lower center", ncols=legend_columns, frameon=False
+        )
     return figure
 
 
-def _points(axes: Any, points: Sequence[tuple[Any, Entry]], style: str, **options: Any) -> None:
-    means, spreads = ([100 * (entry[name] or 0) for _, entry in points] for name in ("mean", "std"))
-    axes.errorbar([x for x, _ in points], means, spreads, fmt=style, capsize=3, **options)
+def _draw_points(
+    axes: Axes, points: Sequence[Point], style: str, colour: str | None = None, label: str | None = None
+) -> None:
+    means = [100 * (point.mean or 0) for point in points]
+    spreads = [100 * (point.std or 0) for point in points]
+    axes.errorbar([point.x for point in points], means, spreads, fmt=style, capsize=3, color=colour, label=label)
 
 
-def _curves(axes: Any, series: dict[str, list[tuple[float, Entry]]]) -> None:
+def _left_to_right(points: Sequence[Point]) -> list[Point]:
+    return sorted(points, key=lambda point: point.x)
+
+
+def _curves(axes: Axes, series: dict[str, list[Point]]) -> None:
     for number, (name, points) in enumerate(series.items()):
         if points:
-            style, ordered = "os^D"[number // 10 % 4] + "-", sorted(points, key=lambda point: point[0])
-            # With a space in front, or matplotlib would hide a name that begins with an underscore.
-            _points(axes, ordered, style, color=f"C{number % 10}", label=f" {_text(name)}")
+            cycles, colour = divmod(number, COLOURS)
+            marker = MARKERS[cycles % len(MARKERS)]
+            label = LABEL_PREFIX + _text(name)
+            _draw_points(axes, _left_to_right(points), f"{marker}-", f"C{colour}", label)
 
 
-def log_axis(axes: Any) -> None:
-    """With labels short enough not to collide on a narrow range."""
+def log_axis(axes: Axes) -> None:
+    """Makes x logarithmic, with labels short enough not to collide on a narrow range."""
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 100 * low else (1,)))
@@ -74,57 +119,89 @@ def _title(line: Line) -> str:
 
 
 def _family(run: Run) -> str:
-    own = run.settings and not run.settings["model.init"]
-    return run.settings["model.name"].removeprefix("timm:").partition("_")[0] if own else run.name
+    """Returns the kind of model, such as "vit", for a run from scratch, and otherwise the run's own name."""
+    if not run.settings or run.settings["model.init"]:
+        return run.name
+    return run.settings["model.name"].removeprefix("timm:").partition("_")[0]
 
 
-def _against(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
-    series = {
-        run.name: [
-            (float(getattr(e["origin"], key)), e)
-            for e in run.entries
-            if line_of(e) == line and getattr(e["origin"], key)
-        ]
-        for run in runs
-    }
-    families = {family: [run for run in runs if _family(run) == family] for family in map(_family, runs)}
-    if 1 < len(families) < len(runs) and all(len(points) <= 1 for points in series.values()):
-        # A scaling study: one curve for each kind of model, through its runs.
-        series = {family: [p for run in own for p in series[run.name]] for family, own in families.items()}
-    _curves(axes, series)
-    if key == "flop":
+def _progress_of(run: Run, line: Line, measure: Literal["flop", "step"]) -> list[Point]:
+    points = []
+    for entry in run.entries:
+        x = getattr(entry["origin"], measure)
+        if x and line_of(entry) == line:
+            points.append(Point.of(float(x), entry))
+    return points
+
+
+def _against_progress(measure: Literal["flop", "step"], runs: Sequence[Run], line: Line, axes: Axes) -> None:
+    by_run = {run.name: _progress_of(run, line, measure) for run in runs}
+    by_family: dict[str, list[Point]] = {}
+    for run in runs:
+        by_family.setdefault(_family(run), []).extend(by_run[run.name])
+    is_scaling_study = 1 < len(by_family) < len(runs) and all(len(points) <= 1 for points in by_run.values())
+    _curves(axes, by_family if is_scaling_study else by_run)
+    if measure == "flop":
         log_axis(axes)
 
 
-def _against_setting(key: str, runs: Sequence[Run], line: Line, axes: Any) -> None:
-    found = [(run, entry) for run in runs if run.settings and (entry := run.at(line))]
+def _against_setting(key: str, runs: Sequence[Run], line: Line, axes: Axes) -> None:
+    found = []
+    for run in runs:
+        entry = run.at(line)
+        if run.settings and entry:
+            found.append((run, entry))
     if key == "data.fraction":
-        _points(axes, sorted(((run.origin.samples or 0, e) for run, e in found), key=lambda point: point[0]), "o-")
+        points = [Point.of(run.origin.samples or 0, entry) for run, entry in found]
+        _draw_points(axes, _left_to_right(points), "o-")
         log_axis(axes)
     else:
-        _points(axes, [(_text(run.settings.get(key)), entry) for run, entry in found], "o")
+        points = [Point.of(_text(run.settings.get(key)), entry) for run, entry in found]
+        _draw_points(axes, points, "o")
         axes.margins(x=0.2)
 
 
 def varied_settings(runs: Sequence[Run]) -> list[str]:
     known = [run.settings for run in runs if run.settings]
-    return [key for key in (known[0] if known else ()) if len({str(settings.get(key)) for settings in known}) > 1]
+    if not known:
+        return []
+    varied = []
+    for key in known[0]:
+        values = {str(settings.get(key)) for settings in known}
+        if len(values) > 1:
+            varied.append(key)
+    return varied
 
 
-def figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
-    """(file name, caption, figure). Bars show one standard deviation over the evaluation's seeds."""
-    lines, varied = _headline_lines(runs), [key for key in varied_settings(runs) if key != "train.seed"]
-    plots = []
-    if len(varied) == 1:
-        label = "pretraining images" if varied == ["data.fraction"] else varied[0]
-        plots.append(("setting", label, partial(_against_setting, varied[0])))
-    if any(run.origin.step for run in runs):
-        plots.append(("compute", "pretraining compute (FLOP)", partial(_against, "flop")))
-        plots.append(("steps", "pretraining steps", partial(_against, "step")))
-    for name, label, draw in plots if lines else ():
+def _transfer_plots(runs: Sequence[Run]) -> Iterator[Plot]:
+    lines = _headline_lines(runs)
+    if not lines:
+        return
+
+    def plot(name: str, x_label: str, draw: Callable[[Sequence[Run], Line, Axes], None]) -> Plot:
         panels: dict[str, Draw] = {_title(line): partial(draw, runs, line) for line in lines}
-        yield name, f"Transfer accuracy against {label}", _panels(panels, label)
+        return Plot(name, f"Transfer accuracy against {x_label}", _panels(panels, x_label))
+
+    varied = [key for key in varied_settings(runs) if key != "train.seed"]
+    if len(varied) == 1:
+        (key,) = varied
+        x_label = "pretraining images" if key == "data.fraction" else key
+        yield plot("setting", x_label, partial(_against_setting, key))
+    if any(run.origin.step for run in runs):
+        yield plot("compute", "pretraining compute (FLOP)", partial(_against_progress, "flop"))
+        yield plot("steps", "pretraining steps", partial(_against_progress, "step"))
+
+
+def _validation_plot(runs: Sequence[Run]) -> Plot:
+    series = {}
+    for run in runs:
+        series[run.name] = [Point(float(step), top1, None) for step, top1 in run.validation]
+    figure = _panels({"validation top-1": partial(_curves, series=series)}, "pretraining steps")
+    return Plot("validation", "Validation accuracy during pretraining", figure)
+
+
+def figures(runs: Sequence[Run]) -> Iterator[Plot]:
+    """Yields each plot that the runs allow. Bars show one standard deviation over the evaluation's seeds."""
+    yield from _transfer_plots(runs)
     if any(len(run.validation) > 1 for run in runs):
-        series = {run.name: [(float(s), {"mean": top1, "std": None}) for s, top1 in run.validation] for run in runs}
-        figure = _panels({"validation top-1": partial(_curves, series=series)}, "pretraining steps")
-        yield "validation", "Validation accuracy during pretraining", figure
+        yield _validation_plot(runs)
