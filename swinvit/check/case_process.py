@@ -26,7 +26,8 @@ def log_of(folder: Path, part: str, title: str) -> Path:
 
 class CaseProcess:
     def __init__(self, folder: Path, part: str, titles: Sequence[str], port: int, on_gpu: bool) -> None:
-        self.folder, self.part = folder, part
+        self.folder = folder
+        self.part = part
         # These processes form a job of their own, beside that of their parents.
         variables = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC_")}
         variables["MASTER_PORT"] = str(port)
@@ -52,18 +53,22 @@ class CaseProcess:
                 self.reports.put(line)
 
     def poll(self, title: str, seconds: float) -> Outcome | None:
-        """The outcome of the case that is next, or None if it is still running after that long."""
-        status, log = self.process.poll(), log_of(self.folder, self.part, title)
+        """Returns the outcome of the case that is next, or None if it is still running after that long."""
+        status = self.process.poll()
+        log = log_of(self.folder, self.part, title)
         try:
             report = json.loads(self.reports.get(timeout=seconds))
         except queue.Empty:
             if status is None:
                 return None
-            return failure(f"Its process ended with {signal.Signals(-status).name if status < 0 else status}.", log)
-        return failure(report["error"], log) if "error" in report else Outcome(report["figures"])
+            ending = signal.Signals(-status).name if status < 0 else status
+            return failure(f"Its process ended with {ending}.", log)
+        if "error" in report:
+            return failure(report["error"], log)
+        return Outcome(report["figures"])
 
     def kill(self) -> None:
-        """With its workers and compilers, which would hold on to the GPU's memory."""
+        """Kills it with its workers and compilers, which would hold on to the GPU's memory."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -81,12 +86,13 @@ def _run_cases(folder: Path, part: str, titles: Sequence[str]) -> None:
                     os.dup2(log.fileno(), stream.fileno())
             try:
                 join()
-                report = {"figures": PARTS[part]()[title](folder / "work")}
+                cases = PARTS[part]()
+                figures = cases[title](folder / "work")
             except Exception as error:
                 traceback.print_exc()
                 print(json.dumps({"error": gist(error)}), file=reports)
                 return
-            print(json.dumps(report), file=reports)
+            print(json.dumps({"figures": figures}), file=reports)
 
 
 if __name__ == "__main__":

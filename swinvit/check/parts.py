@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -22,15 +23,22 @@ def _network() -> Cases:
     return {"collectives": training.collectives}
 
 
+def _half_precisions() -> list[str]:
+    if not GPU:
+        return []
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return ["bf16", "fp16"]
+    return ["fp16"]
+
+
 def _kernel() -> Cases:
-    halves = []
-    if GPU:
-        halves = ["bf16", "fp16"] if torch.cuda.is_bf16_supported(including_emulation=False) else ["fp16"]
+    halves = _half_precisions()
     cases: Cases = {"augmentation": kernels.augmentation}
     for precision in [*halves, "fp32"]:
         cases[f"window attention in {precision}"] = partial(kernels.window_attention, precision=precision)
-    for precision in halves if kernels.is_hopper() else []:
-        cases[f"Hopper's kernels in {precision}"] = partial(kernels.hopper_kernels, precision=precision)
+    if kernels.is_hopper():
+        for precision in halves:
+            cases[f"Hopper's kernels in {precision}"] = partial(kernels.hopper_kernels, precision=precision)
     return cases
 
 
@@ -39,28 +47,29 @@ def _gradients(model: str, settings: list[str]) -> Callable[[Path], Figures]:
 
 
 def _zero() -> Cases:
-    return {
-        f"{model} under {stage}": _gradients(model, [f"parallel.zero={zero}"])
-        for model in MODELS
-        for zero, stage in STAGES.items()
-    }
+    cases: Cases = {}
+    for model in MODELS:
+        for zero, stage in STAGES.items():
+            cases[f"{model} under {stage}"] = _gradients(model, [f"parallel.zero={zero}"])
+    return cases
 
 
 def _muon() -> Cases:
-    return {
-        f"{model} under {stage}": partial(training.muon, model=model, zero=zero)
-        for model in MODELS
-        for zero, stage in STAGES.items()
-    }
+    cases: Cases = {}
+    for model in MODELS:
+        for zero, stage in STAGES.items():
+            cases[f"{model} under {stage}"] = partial(training.muon, model=model, zero=zero)
+    return cases
 
 
 def _options() -> Cases:
-    options = OPTIONS | ({"in fp16": ["parallel.zero=2", "train.precision=fp16"]} if GPU else {})
-    # Each is compiled anew, so the models take turns.
-    return {
-        f"{model} {title}": _gradients(model, settings)
-        for model, (title, settings) in zip([*MODELS, *MODELS], options.items())
-    }
+    options = dict(OPTIONS)
+    if GPU:
+        options["in fp16"] = ["parallel.zero=2", "train.precision=fp16"]
+    cases: Cases = {}
+    for model, title in zip(cycle(MODELS), options):  # each is compiled anew, so the models take turns
+        cases[f"{model} {title}"] = _gradients(model, options[title])
+    return cases
 
 
 def _resume() -> Cases:

@@ -2,21 +2,32 @@
 
 import time
 import uuid
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from swinvit.files import write_json
 
 VERSION = 1
+LOG_TAIL_LINES = 40
 
 
 @dataclass(frozen=True)
 class Outcome:
-    figures: dict[str, Any] = field(default_factory=dict)
+    figures: Mapping[str, object] = field(default_factory=dict)
     error: str | None = None
     log: str | None = None  # of the rank that failed
     log_tail: str | None = None
+
+
+class StoredCase(TypedDict):
+    passed: bool
+    seconds: float | None
+    figures: Mapping[str, object]
+    error: str | None
+    log: str | None
+    log_tail: str | None
 
 
 def new_folder(parent: Path) -> Path:
@@ -25,12 +36,12 @@ def new_folder(parent: Path) -> Path:
     return folder
 
 
-def failure(error: str, log: Path, lines: int = 40) -> Outcome:
-    tail = log.read_text(errors="replace").splitlines()[-lines:] if log.exists() else []
+def failure(error: str, log: Path) -> Outcome:
+    tail = log.read_text(errors="replace").splitlines()[-LOG_TAIL_LINES:] if log.exists() else []
     return Outcome(error=error, log=str(log), log_tail="\n".join(tail))
 
 
-def _show(title: str, figures: dict[str, Any]) -> None:
+def _show(title: str, figures: Mapping[str, object]) -> None:
     numbers = [f"{name} {value:.4g}" for name, value in figures.items() if isinstance(value, int | float)]
     print(f"{title:48}", ", ".join(numbers), flush=True)
     for name, value in figures.items():
@@ -39,9 +50,11 @@ def _show(title: str, figures: dict[str, Any]) -> None:
 
 
 class Results:
-    def __init__(self, folder: Path, machine: dict[str, Any], on_gpu: bool) -> None:
-        self.path, self.machine, self.on_gpu = folder / "results.json", machine, on_gpu
-        self.cases: dict[str, dict[str, Any]] = {}
+    def __init__(self, folder: Path, machine: Mapping[str, object], on_gpu: bool) -> None:
+        self.path = folder / "results.json"
+        self.machine = machine
+        self.on_gpu = on_gpu
+        self.cases: dict[str, StoredCase] = {}
         self._write(None)
         if not on_gpu:
             print("There is no GPU here, so this only rehearses the check, at toy sizes.", flush=True)
@@ -52,7 +65,14 @@ class Results:
         write_json(self.path, verdict | {"machine": self.machine, "cases": self.cases})
 
     def add(self, title: str, outcome: Outcome, seconds: float | None = None) -> None:
-        self.cases[title] = {"passed": outcome.error is None, "seconds": seconds, **asdict(outcome)}
+        self.cases[title] = {
+            "passed": outcome.error is None,
+            "seconds": seconds,
+            "figures": outcome.figures,
+            "error": outcome.error,
+            "log": outcome.log,
+            "log_tail": outcome.log_tail,
+        }
         self._write(None)
         if outcome.error is None:
             _show(f"ok  {title}", outcome.figures)
@@ -67,7 +87,9 @@ class Results:
         self._write(not failed)
         if failed:
             verdict = f"{len(failed)} of {len(self.cases)} cases failed: {'; '.join(failed)}."
+        elif self.on_gpu:
+            verdict = "Every case passed."
         else:
-            verdict = "Every case passed." if self.on_gpu else "Every case passed, but no GPU was tested."
+            verdict = "Every case passed, but no GPU was tested."
         print(f"{verdict} The results are in {self.path}", flush=True)
         return not failed

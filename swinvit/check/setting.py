@@ -30,6 +30,10 @@ DISTINCT_IMAGES = 256
 SHARE = 16  # of a batch, for each rank
 LARGE_SHARE = 1024 if GPU else 32  # more than a GPU of 80 GB can take at once of the flagship
 TASK_IMAGES = 24  # in each of the task's two classes, for each rank
+IMAGE_SIDE = 96
+NOISE_SIDES = (6, 48)  # of its coarse and its fine layer
+NOISE_LEVELS = 50  # in each layer
+MAX_TINT = 150  # which leaves room for the noise in 8 bits
 
 
 class Model(NamedTuple):
@@ -70,37 +74,50 @@ def within(errors: Figures, tolerance: float) -> Figures:
 
 
 def _noise(random: np.random.Generator) -> np.ndarray:
-    """Coarse and fine, with values under 100."""
-    layers = [Image.fromarray(random.integers(0, 50, (side, side, 3), np.uint8)) for side in (6, 48)]
-    coarse, fine = (np.array(layer.resize((96, 96), Image.Resampling.BILINEAR)) for layer in layers)
-    return coarse + fine
+    """Returns coarse and fine noise together, with values under 100."""
+    total = np.zeros((IMAGE_SIDE, IMAGE_SIDE, 3), np.uint8)
+    for side in NOISE_SIDES:
+        layer = Image.fromarray(random.integers(0, NOISE_LEVELS, (side, side, 3), np.uint8))
+        total += np.array(layer.resize((IMAGE_SIDE, IMAGE_SIDE), Image.Resampling.BILINEAR))
+    return total
 
 
 def write_data(work: Path, world: int) -> None:
-    """Shards under arbitrary labels, and a task that can be learnt at once."""
+    """Writes shards under arbitrary labels, and a task that can be learnt at once."""
     random = np.random.default_rng(0)
+    _write_shards(work, world, random)
+    _write_task(work, world, random)
+
+
+def _write_shards(work: Path, world: int, random: np.random.Generator) -> None:
     # Images that all looked alike would have gradients that nearly cancel, and rounding would drown what is left.
-    tints = random.integers(0, 150, (DISTINCT_IMAGES, 3), np.uint8)
+    tints = random.integers(0, MAX_TINT, (DISTINCT_IMAGES, 3), np.uint8)
     images = [simplejpeg.encode_jpeg(_noise(random) + tint) for tint in tints]
-    for split, count in {"train": max(8 * SHARE, LARGE_SHARE) * world, "val": SHARE * world + 1}.items():
+    counts = {
+        "train": max(8 * SHARE, LARGE_SHARE) * world,
+        "val": SHARE * world + 1,  # which the ranks cannot share evenly
+    }
+    for split, count in counts.items():
         labels = random.integers(CLASSES, size=count).tolist()
         samples = (Sample(str(n), images[n % len(images)], [label]) for n, label in enumerate(labels))
         write_shard(work / split / "0.tar", samples)
         index_source(str(work / split), None, Fields(), None, None)
     (work / "classes.txt").write_text("".join(f"{label}\n" for label in range(CLASSES)))
 
+
+def _write_task(work: Path, world: int, random: np.random.Generator) -> None:
     for split in ("train", "test"):
         for channel, colour in enumerate(("red", "green")):
             folder = work / "task" / split / colour
             folder.mkdir(parents=True)
             for number in range(TASK_IMAGES * world):
                 pixels = _noise(random)
-                pixels[..., channel] += 150
+                pixels[..., channel] += MAX_TINT
                 Image.fromarray(pixels).save(folder / f"{number}.jpg")
 
 
 def recipe_for(model: Model, work: Path, run: str, *more: str) -> Recipe:
-    """Two micro-batches on each rank, and otherwise the defaults."""
+    """Returns a recipe with two micro-batches on each rank, and otherwise the defaults."""
     settings = [
         f"data.train={work / 'train'}",
         f"data.classes={work / 'classes.txt'}",
@@ -117,7 +134,7 @@ def recipe_for(model: Model, work: Path, run: str, *more: str) -> Recipe:
     return load_recipe(model.recipe, [*model.settings, *settings, *more])
 
 
-class Run:
+class FinishedRun:
     """What a run has left in its folder."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -127,7 +144,8 @@ class Run:
         return np.array([record[name] for record in read_records(self.folder.metrics) if name in record], float)
 
     def tensors(self, kind: str, newest_but: int = 0) -> dict[str, Tensor]:
-        return load_file(checkpoints.list_checkpoints(self.folder.path)[-1 - newest_but] / f"{kind}.safetensors")
+        checkpoint = checkpoints.list_checkpoints(self.folder.path)[-1 - newest_but]
+        return load_file(checkpoint / f"{kind}.safetensors")
 
     def start(self) -> dict[str, Any]:
         return self.folder.events("started")[-1]
@@ -136,9 +154,10 @@ class Run:
         shutil.rmtree(self.folder.path)
 
 
-def train(recipe: Recipe) -> Run:
+def train(recipe: Recipe) -> FinishedRun:
     """A run that falls back to a slower path fails its case, since users' runs would too."""
-    ranks, run = join(), Run(recipe)
+    ranks = join()
+    run = FinishedRun(recipe)
     run_recipe(recipe)
     fallbacks = ranks.on_leader(lambda: run.start()["fallbacks"])
     require(not fallbacks, " ".join(fallbacks))

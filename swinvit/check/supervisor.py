@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -46,15 +45,16 @@ def _join_supervisors() -> Ranks:
     return Ranks(dist.get_rank(), dist.get_world_size())
 
 
-def _describe_machine(ranks: Ranks) -> dict[str, Any]:
+def _describe_machine(ranks: Ranks) -> dict[str, object]:
     own = {"host": socket.gethostname(), "device": device_name(torch.device("cuda" if GPU else "cpu"))}
     network = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "GLOO_"))}
     return {"ranks": ranks.gather(own | {"cores": usable_cores()}), "software": software(), "network": network}
 
 
 def _await_case(child: CaseProcess, title: str, seconds: float, ranks: Ranks) -> Outcome:
-    """Rank 0's outcome once all ranks have passed, or the first failure of any."""
-    deadline, own = time.monotonic() + seconds, None
+    """Returns rank 0's outcome once all ranks have passed, or the first failure of any."""
+    deadline = time.monotonic() + seconds
+    own = None
     while True:
         own = own or child.poll(title, POLL_SECONDS)
         if own is None and time.monotonic() > deadline:
@@ -71,12 +71,15 @@ def _await_case(child: CaseProcess, title: str, seconds: float, ranks: Ranks) ->
 
 def _run_part(part: str, folder: Path, ranks: Ranks, results: Results | None) -> None:
     titles = ranks.on_leader(lambda: list(PARTS[part]()))
-    ends_at, child = time.monotonic() + PART_SECONDS, None
+    ends_at = time.monotonic() + PART_SECONDS
+    child = None
     try:
         for number, title in enumerate(titles):
             began = time.monotonic()
-            child = child or CaseProcess(folder, part, titles[number:], ranks.on_leader(free_port), GPU)
-            outcome = _await_case(child, title, _time_for_a_case(ends_at - began, len(titles) - number - 1), ranks)
+            if child is None:
+                child = CaseProcess(folder, part, titles[number:], ranks.on_leader(free_port), GPU)
+            seconds = _time_for_a_case(ends_at - began, cases_after=len(titles) - number - 1)
+            outcome = _await_case(child, title, seconds, ranks)
             if results:
                 results.add(f"{part}: {title}", outcome, round(time.monotonic() - began, 1))
             if outcome.error:
@@ -88,7 +91,7 @@ def _run_part(part: str, folder: Path, ranks: Ranks, results: Results | None) ->
 
 
 def _time_for_a_case(seconds_left: float, cases_after: int) -> float:
-    """Most of what is left, since the first case of a model compiles for all, but never less than an equal share."""
+    """Returns most of what is left, since a model's first case compiles for all, and at least an equal share."""
     return max(seconds_left / (cases_after + 1), seconds_left - RESERVED_SECONDS * cases_after)
 
 
@@ -102,7 +105,8 @@ def check_names(parts: Sequence[str]) -> None:
 def run_check(parts: Sequence[str], out: Path) -> bool:
     """Returns whether every case passed. No `parts` means all."""
     ranks = _join_supervisors()
-    folder, machine = ranks.on_leader(lambda: new_folder(out)), _describe_machine(ranks)
+    folder = ranks.on_leader(lambda: new_folder(out))
+    machine = _describe_machine(ranks)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # so that the generated data is deleted
     results = Results(folder, machine, GPU) if ranks.leads else None

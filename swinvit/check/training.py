@@ -14,7 +14,7 @@ from swinvit.check.setting import (
     MODELS,
     SHARE,
     Figures,
-    Run,
+    FinishedRun,
     recipe_for,
     require,
     train,
@@ -31,21 +31,25 @@ from swinvit.transfer.protocols import Transfer
 RUN_TOLERANCE = 0.1  # half precision's rounding comes to a few per cent in the smallest tensors
 MUON_TOLERANCE = 0.3  # orthogonalising in bf16 magnifies rounding; a misplaced piece is off by 1.4
 LEARNT = 0.9  # top-1 on the task of telling red from green
+TIMED_VALUES = 1 << 26 if GPU else 1 << 18  # in the all-reduce whose speed is reported
 SGD = ("optim.name=sgd", "optim.lr=0.05")  # whose momentum is a plain sum of the gradients
 PLAIN = ("train.precision=fp32", "train.compile=false", "train.fused_kernels=false", "parallel.zero=0")
 
 
 def _error(got: Tensor, wanted: Tensor) -> float:
-    return ((got - wanted).norm() / wanted.norm().clamp(min=1e-30)).nan_to_num(torch.inf).item()
+    relative = (got - wanted).norm() / wanted.norm().clamp(min=1e-30)
+    return relative.nan_to_num(torch.inf).item()
 
 
-def _require_agreement(run: Run, reference: Run, tolerance: float) -> Figures:
-    """Of every step's loss and every weight's momentum, which shows a wrong gradient long before the loss does."""
+def _require_agreement(run: FinishedRun, reference: FinishedRun, tolerance: float) -> Figures:
+    """Compares every step's loss and every weight's momentum, which shows a wrong gradient long before the loss."""
 
     def compare() -> Figures:
-        momenta, wanted = run.tensors("moment1"), reference.tensors("moment1")
+        momenta = run.tensors("moment1")
+        wanted = reference.tensors("moment1")
         errors = {f"The gradient of {name}": _error(momenta[name], wanted[name]) for name in wanted}
-        errors["The loss"] = np.nan_to_num(np.abs(run.series("loss") / reference.series("loss") - 1), nan=np.inf).max()
+        loss_errors = np.abs(run.series("loss") / reference.series("loss") - 1)
+        errors["The loss"] = np.nan_to_num(loss_errors, nan=np.inf).max()
         run.delete()
         return _largest(errors, tolerance)
 
@@ -57,7 +61,7 @@ def _largest(errors: Figures, tolerance: float) -> Figures:
 
 
 def collectives(work: Path) -> Figures:
-    """Those that training uses give the right values, and this is how fast the largest goes."""
+    """Checks the collectives that training uses, and times a large all-reduce."""
     with as_a_group(join().device):
         return _collectives()
 
@@ -66,7 +70,9 @@ def _collectives() -> Figures:
     ranks = join()
     numbers = torch.arange(ranks.world, dtype=torch.float32, device=ranks.device)
     own = torch.full_like(numbers, ranks.rank)
-    exchanged, gathered, summed = torch.empty_like(own), torch.empty_like(own), own.clone()
+    exchanged = torch.empty_like(own)
+    gathered = torch.empty_like(own)
+    summed = own.clone()
     dist.all_to_all_single(exchanged, own)
     dist.all_gather_into_tensor(gathered, own[:1])
     dist.all_reduce(summed)
@@ -74,13 +80,13 @@ def _collectives() -> Figures:
     require((summed == numbers.sum()).all(), "An all-reduce gave a wrong sum.")
     if ranks.world == 1:
         return {"ranks": 1}
-    values = torch.zeros(1 << (26 if GPU else 18), device=ranks.device)
+    values = torch.zeros(TIMED_VALUES, device=ranks.device)
     seconds = best_seconds(lambda: dist.all_reduce(values), ranks.device)
     return {"ranks": ranks.world, "all-reduce GB/s": values.nbytes / seconds / 1e9}
 
 
 def gradients(work: Path, model: str, *settings: str) -> Figures:
-    """A run with these settings and otherwise the defaults, against fp32 with nothing compiled, fused or sharded."""
+    """Compares a run with these settings against one in fp32 with nothing compiled, fused or sharded."""
     reference = train(recipe_for(MODELS[model], work, f"{model} plain", *SGD, *PLAIN))
     run = train(recipe_for(MODELS[model], work, " ".join([model, *settings]), *SGD, *settings))
     return _require_agreement(run, reference, RUN_TOLERANCE)
@@ -88,17 +94,22 @@ def gradients(work: Path, model: str, *settings: str) -> Figures:
 
 def muon(work: Path, model: str, zero: int) -> Figures:
     """With no momentum, what is stored as such is the last gradient, and the last step must be that orthogonalised."""
-    ranks, lr = join(), 1e-3
+    ranks = join()
+    lr = 1e-3
     settings = ["optim.name=muon", "optim.momentum=0", "optim.weight_decay=0", f"optim.lr={lr}", "optim.schedule=steps"]
     settings += [f"parallel.zero={zero}", "train.steps=4", "run.checkpoint_every=3"]
     run = train(recipe_for(MODELS[model], work, f"{model} muon {zero}", *settings))
 
     def compare() -> Figures:
-        before, after, last_gradients = run.tensors("model", newest_but=1), run.tensors("model"), run.tensors("moment1")
+        before = run.tensors("model", newest_but=1)
+        after = run.tensors("model")
+        last_gradients = run.tensors("moment1")
         errors = {}
         for name in last_gradients.keys() - run.tensors("moment2").keys():  # AdamW's weights have both moments
-            wanted = newton_schulz(last_gradients[name].flatten(1)[None].to(ranks.device))[0].float().cpu()
-            errors[f"The update of {name}"] = _error((before[name] - after[name]).flatten(1) / lr, wanted)
+            gradient = last_gradients[name].flatten(1)[None].to(ranks.device)  # [1, outputs, inputs]
+            wanted = newton_schulz(gradient)[0].float().cpu()
+            update = (before[name] - after[name]).flatten(1) / lr  # [outputs, inputs]
+            errors[f"The update of {name}"] = _error(update, wanted)
         run.delete()
         return _largest(errors, MUON_TOLERANCE)
 
@@ -106,7 +117,7 @@ def muon(work: Path, model: str, zero: int) -> Figures:
 
 
 def resume(work: Path, model: str, exactly: bool) -> Figures:
-    """A run that validates and changes its image size, stopped halfway and continued, against one that goes through."""
+    """Compares a run that is stopped and continued against an unbroken one. Both validate and change image size."""
     smaller = 112 if GPU else 16
     settings = [f"data.val={work / 'val'}", "run.val_every=2", "train.ema=0.9", "parallel.zero=1"]
     settings.append(f"ramp.stages=[{{until: 0.34, image_size: {smaller}}}]")
@@ -120,8 +131,10 @@ def resume(work: Path, model: str, exactly: bool) -> Figures:
 
 def sweep(work: Path, model: str) -> Figures:
     """Fine-tunes at two rates in this process and then at the better, probes, and evaluates."""
-    ranks, out = join(), work / f"{model} transfer"
-    weights = str(train(recipe_for(MODELS[model], work, f"{model} pretrained", *SGD)).folder.path)
+    ranks = join()
+    out = work / f"{model} transfer"
+    pretrained = train(recipe_for(MODELS[model], work, f"{model} pretrained", *SGD))
+    weights = str(pretrained.folder.path)
     size = 224 if GPU else 32
     settings = ["train.steps=20", f"train.batch_size={SHARE * ranks.world}", f"data.image_size={size}"]
     job = Transfer(weights, [f"colours={work / 'task'}"], out, Options(lr=[0.003, 0.01], set=settings, shots=[5]))
@@ -133,7 +146,7 @@ def sweep(work: Path, model: str) -> Figures:
 
 
 def auto(work: Path) -> Figures:
-    """The flagship as it ships, with more images than fit at once. The size that is chosen must hold."""
+    """Trains the flagship as it ships, with more images than fit at once. The size that is chosen must hold."""
     ranks = join()
     settings = ["train.micro_batch_size=auto", f"train.batch_size={LARGE_SHARE * ranks.world}", "train.steps=3"]
     run = train(recipe_for(FLAGSHIP, work, "auto", *settings, "data.workers=null"))

@@ -1,5 +1,6 @@
 """A Transformer's MLP in half precision, with GELU fused into the matrix products beside it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from swinvit.kernels.triton_sums import sum_slots
 
 TILE = 128
 RESIDENT = 2  # programs on each multiprocessor, so that one multiplies while the other finishes a tile
+REGISTERS_OF_8_WARPS = 128  # the most that leaves room for two programs
 
 
 class Launch(NamedTuple):
@@ -22,11 +24,13 @@ class Launch(NamedTuple):
     stages: int
     persistent: bool  # a program takes many tiles, and loads for the next while it finishes one
 
-    def __call__(self, kernel: Any, arguments: list[Any], like: Tensor, hidden: int) -> None:
+    def __call__(
+        self, kernel: triton.JITFunction, arguments: Sequence[Tensor | TensorDescriptor], like: Tensor, hidden: int
+    ) -> None:
         rows, dim = like.shape
         tiles = triton.cdiv(rows, TILE) * triton.cdiv(hidden, TILE)
         programs = min(tiles, RESIDENT * multiprocessors(like.device)) if self.persistent else tiles
-        registers = 128 if self.warps == 8 else None  # the most that leaves room for two programs
+        registers = REGISTERS_OF_8_WARPS if self.warps == 8 else None
         kernel[(programs,)](
             *arguments, tiles, dim, hidden, TILE, self.step, self.persistent,
             num_warps=self.warps, num_stages=self.stages, maxnreg=registers,
@@ -55,7 +59,7 @@ def _new_hidden(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor
 
 @torch.library.custom_op("swinvit::linear_gelu", mutates_args=())
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """gelu(x @ weight.T + bias) for x [rows, dim], and GELU's slope there."""
+    """Returns gelu(x @ weight.T + bias) for x [rows, dim], and GELU's slope there."""
     launch = forward_launch(x.shape[1])
     hidden, slopes = _new_hidden(x, weight, bias)
     inputs = [_in_tiles(x, TILE, launch.step), _in_tiles(weight, TILE, launch.step), bias]
@@ -66,7 +70,7 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor
 
 @torch.library.custom_op("swinvit::linear_gelu_backward", mutates_args=())
 def linear_gelu_backward(d_out: Tensor, out_weight: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    """From the gradient after the second layer to those of the first layer's output and bias."""
+    """Takes the gradient after the second layer, and returns those of the first layer's output and bias."""
     rows, dim = d_out.shape
     launch = backward_launch(dim)
     d_hidden = slopes.new_empty(slopes.shape)
@@ -93,14 +97,18 @@ class _Mlp(torch.autograd.Function):
         return F.linear(hidden, out_weight)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, ...]:
         x, weight, out_weight, hidden, slopes = ctx.saved_tensors
         d_hidden, d_bias = linear_gelu_backward(d_out, out_weight, slopes)
-        return d_hidden @ weight, d_hidden.T @ x, d_bias, d_out.T @ hidden
+        d_x = d_hidden @ weight
+        d_weight = d_hidden.T @ x
+        d_out_weight = d_out.T @ hidden
+        return d_x, d_weight, d_bias, d_out_weight
 
 
 def mlp(x: Tensor, weight: Tensor, bias: Tensor, out_weight: Tensor, out_bias: Tensor | None) -> Tensor:
-    """Both layers with GELU between them, in autocast's precision."""
+    """Applies both layers with GELU between them, in autocast's precision."""
     half = torch.get_autocast_dtype(x.device.type)
-    out = _Mlp.apply(x.flatten(0, -2).to(half), weight.to(half), bias, out_weight.to(half)).view(x.shape)
+    rows = x.flatten(0, -2).to(half)  # [..., dim] -> [rows, dim]
+    out = _Mlp.apply(rows, weight.to(half), bias, out_weight.to(half)).view(x.shape)
     return out if out_bias is None else out + out_bias.to(half)

@@ -25,6 +25,7 @@ class Launch(NamedTuple):
 FORWARD = Launch(elements=2048, warps=4)
 BACKWARD = Launch(elements=2048, warps=4, resident=3, stages=3)
 BACKWARD_REGISTERS = 168  # the most that leaves room for three programs
+D_WEIGHT, D_BIAS, D_CHANGE_BIAS = range(3)  # the rows of the backward pass's sums
 
 
 class Sizes(NamedTuple):
@@ -37,8 +38,10 @@ class Sizes(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, launch: Launch) -> "Sizes":
         dim = x.shape[-1]
-        rows, columns = x.numel() // dim, triton.next_power_of_2(dim)
-        return cls(rows, rows // len(x), dim, max(1, launch.elements // columns), columns)
+        rows = x.numel() // dim
+        tile_columns = triton.next_power_of_2(dim)
+        tile_rows = max(1, launch.elements // tile_columns)
+        return cls(rows, rows // len(x), dim, tile_rows, tile_columns)
 
     @property
     def tiles(self) -> int:
@@ -51,6 +54,7 @@ def _new_if(needed: bool, like: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _for_kernel(*tensors: Tensor | None) -> list[Tensor | None]:
+    """Makes each contiguous, and turns the empty ones back into None."""
     return [tensor.contiguous() if tensor is not None and tensor.numel() else None for tensor in tensors]
 
 
@@ -58,7 +62,9 @@ def _new_outputs(
     x: Tensor, change: Tensor | None, change_bias: Tensor | None, factors: Tensor | None,
     weight: Tensor | None, bias: Tensor | None, eps: float, half: torch.dtype,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    return _new_if(change is not None, x, x.dtype), _new_if(weight is not None, x, half)
+    total = _new_if(change is not None, x, x.dtype)
+    normed = _new_if(weight is not None, x, half)
+    return total, normed
 
 
 @torch.library.custom_op("swinvit::add_norm", mutates_args=())
@@ -66,9 +72,10 @@ def add_norm(
     x: Tensor, change: Tensor | None, change_bias: Tensor | None, factors: Tensor | None,
     weight: Tensor | None, bias: Tensor | None, eps: float, half: torch.dtype,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The sum in x's precision, and its norm in `half`."""
+    """Returns the sum in x's precision, and its norm in `half`."""
     inputs = x, change, change_bias, factors, weight, bias
-    outputs, sizes = _new_outputs(*inputs, eps, half), Sizes.of(x, FORWARD)
+    outputs = _new_outputs(*inputs, eps, half)
+    sizes = Sizes.of(x, FORWARD)
     triton_norm.norm_forward[(sizes.tiles,)](*_for_kernel(*inputs, *outputs), eps, *sizes, num_warps=FORWARD.warps)
     return outputs
 
@@ -89,7 +96,8 @@ def add_norm_backward(
     d_total: Tensor, d_normed: Tensor | None, total: Tensor | None, weight: Tensor | None, factors: Tensor | None,
     eps: float, change_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    inputs, sizes = (d_total, d_normed, total, weight, factors), Sizes.of(d_total, BACKWARD)
+    inputs = d_total, d_normed, total, weight, factors
+    sizes = Sizes.of(d_total, BACKWARD)
     d_x, d_change, sums = _new_gradients(*inputs, eps, change_dtype)
     programs = min(sizes.tiles, BACKWARD.resident * multiprocessors(d_total.device))
     shares = sums.new_empty(programs, *sums.shape)
@@ -113,13 +121,14 @@ class _Norm(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, weight)
         ctx.eps = eps
-        return x.view_as(x), add_norm(x, None, None, None, weight, bias, eps, half)[1]
+        _, normed = add_norm(x, None, None, None, weight, bias, eps, half)
+        return x.view_as(x), normed
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         d_x, _, sums = add_norm_backward(d_total, d_normed, x, weight, None, ctx.eps, None)
-        return d_x, sums[0], sums[1], None, None
+        return d_x, sums[D_WEIGHT], sums[D_BIAS], None, None
 
 
 class _AddNorm(torch.autograd.Function):
@@ -134,10 +143,12 @@ class _AddNorm(torch.autograd.Function):
         return total, normed
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_total: Tensor, d_normed: Tensor) -> tuple[Tensor | None, ...]:
         total, weight, factors = ctx.saved_tensors
         d_x, d_change, sums = add_norm_backward(d_total, d_normed, total, weight, factors, ctx.eps, d_normed.dtype)
-        return d_x, d_change if d_change.numel() else d_x, sums[2], None, sums[0], sums[1], None
+        if not d_change.numel():
+            d_change = d_x
+        return d_x, d_change, sums[D_CHANGE_BIAS], None, sums[D_WEIGHT], sums[D_BIAS], None
 
 
 class _Add(torch.autograd.Function):
@@ -145,13 +156,16 @@ class _Add(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, change: Tensor, change_bias: Tensor, factors: Tensor | None) -> Tensor:
         ctx.save_for_backward(factors)
         ctx.half = change.dtype
-        return add_norm(x, change, change_bias, factors, None, None, 0.0, change.dtype)[0]
+        total, _ = add_norm(x, change, change_bias, factors, None, None, 0.0, change.dtype)
+        return total
 
     @staticmethod
-    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
         (factors,) = ctx.saved_tensors
         _, d_change, sums = add_norm_backward(d_total, None, None, None, factors, 0.0, ctx.half)
-        return d_total, d_change if d_change.numel() else d_total, sums[2], None
+        if not d_change.numel():
+            d_change = d_total
+        return d_total, d_change, sums[D_CHANGE_BIAS], None
 
 
 def block(x: Tensor, layers: Any, attention_factors: Tensor | None, mlp_factors: Tensor | None) -> Tensor:

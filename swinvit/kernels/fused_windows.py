@@ -14,6 +14,9 @@ from swinvit.kernels.triton_places import Geometry, tile_side
 from swinvit.kernels.triton_sums import sum_slots
 
 MIN_RUN = 4  # images a program, over which it spreads the cost of the bias
+# The backward pass has registers for all of a window up to Swin's 8 by 8.
+MAX_TILE_PLACES = 64
+MAX_TILE_HEAD_DIM = 32
 
 
 class Launch(NamedTuple):
@@ -24,7 +27,7 @@ class Launch(NamedTuple):
     step: int = 0  # and those that it visits at a time
     registers: int | None = None
 
-    def options(self, dtype: torch.dtype) -> dict[str, Any]:
+    def options(self, dtype: torch.dtype) -> dict[str, int | None]:
         if dtype == torch.float32:  # with no tensor cores, a product holds its operands in registers
             return {"num_warps": 8, "num_stages": 1}
         return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
@@ -64,12 +67,12 @@ class Gradients(NamedTuple):
 
 def geometry_of(qkv: Tensor, heads: int, window: list[int], shift: list[int]) -> Geometry:
     _, height, width, channels = qkv.shape
-    return Geometry(height, width, window[0], window[1], shift[0], shift[1], heads, channels // 3 // heads)
+    head_dim = channels // 3 // heads
+    return Geometry(height, width, window[0], window[1], shift[0], shift[1], heads, head_dim)
 
 
 def _fits_one_tile(geometry: Geometry) -> bool:
-    """Whether the backward pass has registers for all of a window, which it does up to Swin's 8 by 8."""
-    return geometry.places <= 64 and geometry.head_dim <= 32
+    return geometry.places <= MAX_TILE_PLACES and geometry.head_dim <= MAX_TILE_HEAD_DIM
 
 
 def _new_outputs(qkv: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
@@ -79,7 +82,8 @@ def _new_outputs(qkv: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
 
 
 def _new_gradients(inputs: Inputs, geometry: Geometry, qkv_bias_slots: int, bias_slots: int) -> Gradients:
-    qkv, places = inputs.qkv, 0 if inputs.bias is None else geometry.places
+    qkv = inputs.qkv
+    places = 0 if inputs.bias is None else geometry.places
     return Gradients(
         qkv.new_empty(qkv.shape),
         qkv.new_empty(qkv_bias_slots, 3 * geometry.dim, dtype=torch.float32),
@@ -96,9 +100,11 @@ def window_attention(
     `qkv_bias` is the bias that the qkv layer has already added, and so the qkv of a padded place. It gets its whole
     gradient from here, which saves a pass over qkv's. The layer must therefore add it detached.
     """
-    geometry, inputs = geometry_of(qkv, heads, window, shift), Inputs(qkv, qkv_bias, bias).contiguous()
+    geometry = geometry_of(qkv, heads, window, shift)
+    inputs = Inputs(qkv, qkv_bias, bias).contiguous()
     out, log_sums = _new_outputs(qkv, geometry)
-    images, units = len(qkv), geometry.windows * heads
+    images = len(qkv)
+    units = geometry.windows * heads  # a unit is one head in one window
     if _fits_one_tile(geometry):
         run = FORWARD.run_length(images, units)
         triton_windows.window_forward[units, ceil(images / run)](
@@ -113,7 +119,8 @@ def window_attention(
 
 
 def _small_backward(inputs: Inputs, d_out: Tensor, geometry: Geometry, scale: float) -> Gradients:
-    images, units = len(d_out), geometry.windows * geometry.heads
+    images = len(d_out)
+    units = geometry.windows * geometry.heads
     run = BACKWARD.run_length(images, units)
     runs = ceil(images / run)
     gradients = _new_gradients(inputs, geometry, runs * geometry.windows, runs * geometry.windows)
@@ -127,10 +134,13 @@ def _small_backward(inputs: Inputs, d_out: Tensor, geometry: Geometry, scale: fl
 def _large_backward(
     inputs: Inputs, d_out: Tensor, out: Tensor, log_sums: Tensor, geometry: Geometry, scale: float
 ) -> Gradients:
-    images, units = len(d_out), geometry.windows * geometry.heads
-    launch, for_bias = UNBIASED_BACKWARD if inputs.bias is None else LARGE_BACKWARD, LARGE_BIAS_BACKWARD
+    images = len(d_out)
+    units = geometry.windows * geometry.heads
+    launch = UNBIASED_BACKWARD if inputs.bias is None else LARGE_BACKWARD
+    for_bias = LARGE_BIAS_BACKWARD
     tiles = ceil(geometry.places / launch.own)
-    bias_rows, bias_columns = ceil(geometry.places / for_bias.own), ceil(geometry.places / for_bias.step)
+    bias_rows = ceil(geometry.places / for_bias.own)
+    bias_columns = ceil(geometry.places / for_bias.step)
     run = for_bias.run_length(images, units * bias_rows * bias_columns)
     runs = ceil(images / run)
     gradients = _new_gradients(inputs, geometry, images * geometry.windows * tiles, runs * geometry.windows)
@@ -154,7 +164,8 @@ def window_attention_backward(
     d_out: Tensor, qkv: Tensor, qkv_bias: Tensor, bias: Tensor | None, out: Tensor, log_sums: Tensor,
     heads: int, window: list[int], shift: list[int], scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    geometry, inputs = geometry_of(qkv, heads, window, shift), Inputs(qkv, qkv_bias, bias).contiguous()
+    geometry = geometry_of(qkv, heads, window, shift)
+    inputs = Inputs(qkv, qkv_bias, bias).contiguous()
     if _fits_one_tile(geometry):
         gradients = _small_backward(inputs, d_out.contiguous(), geometry, scale)
     else:
@@ -178,23 +189,27 @@ def _(
     out: Tensor,
     log_sums: Tensor,
     heads: int,
-    *_: Any,
+    *_: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_bias = log_sums.new_empty((heads, 0, 0) if bias is None else bias.shape)
     return qkv.new_empty(qkv.shape), log_sums.new_empty(qkv_bias.shape), d_bias
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:3], *output)
-    ctx.settings = inputs[3:]
-    ctx.mark_non_differentiable(output[1])
+    qkv, qkv_bias, bias, heads, window, shift, scale = inputs
+    out, log_sums = output
+    ctx.save_for_backward(qkv, qkv_bias, bias, out, log_sums)
+    ctx.settings = heads, window, shift, scale
+    ctx.mark_non_differentiable(log_sums)
     ctx.set_materialize_grads(False)
 
 
 def _gradients(ctx: Any, d_out: Tensor, _: None) -> tuple[Tensor | None, ...]:
     qkv, qkv_bias, bias, out, log_sums = ctx.saved_tensors
     d_qkv, d_qkv_bias, d_bias = window_attention_backward(d_out, qkv, qkv_bias, bias, out, log_sums, *ctx.settings)
-    return d_qkv, d_qkv_bias, None if bias is None else d_bias, None, None, None, None
+    if bias is None:
+        d_bias = None
+    return d_qkv, d_qkv_bias, d_bias, None, None, None, None
 
 
 window_attention.register_autograd(_gradients, setup_context=_remember)

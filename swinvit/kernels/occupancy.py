@@ -4,8 +4,11 @@ from functools import cache
 
 import torch
 
+INTERPRETED_MULTIPROCESSORS = 2  # on a CPU, where Triton's interpreter runs the kernels
+
 
 @cache
 def multiprocessors(device: torch.device) -> int:
-    """On a CPU, where Triton's interpreter runs the kernels, a few stand for them."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+    if device.type != "cuda":
+        return INTERPRETED_MULTIPROCESSORS
+    return torch.cuda.get_device_properties(device).multi_processor_count

@@ -13,6 +13,10 @@ from torch import Tensor
 MASKED = -100.0  # Swin's own value; published weights were trained with it
 
 
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
 class Windows(NamedTuple):
     height: int
     width: int
@@ -24,12 +28,13 @@ class Windows(NamedTuple):
     def over(cls, height: int, width: int, window: int, shifted: bool) -> "Windows":
         """A side that fits in one window is neither cut nor shifted."""
         shift = window // 2 if shifted else 0
-        shifts = (shift if height > window else 0, shift if width > window else 0)
-        return cls(height, width, (min(window, height), min(window, width)), shifts, window)
+        shift_h = shift if height > window else 0
+        shift_w = shift if width > window else 0
+        return cls(height, width, (min(window, height), min(window, width)), (shift_h, shift_w), window)
 
     @property
     def padded(self) -> tuple[int, int]:
-        return self.height + -self.height % self.window[0], self.width + -self.width % self.window[1]
+        return _round_up(self.height, self.window[0]), _round_up(self.width, self.window[1])
 
 
 class Lookup(NamedTuple):
@@ -40,27 +45,40 @@ class Lookup(NamedTuple):
 
 
 def _build_lookup(windows: Windows, device: torch.device) -> Lookup:
-    height, width, (window_h, window_w), (shift_h, shift_w), table_window = windows
+    height = windows.height
+    width = windows.width
+    window_h, window_w = windows.window
+    shift_h, shift_w = windows.shift
     padded_h, padded_w = windows.padded
+    windows_across = padded_w // window_w
 
-    def partition(grid: Tensor) -> Tensor:  # [padded_h, padded_w] -> [windows, N]
-        return grid.view(-1, window_h, padded_w // window_w, window_w).transpose(1, 2).reshape(-1, window_h * window_w)
+    def partition(grid: Tensor) -> Tensor:
+        cut = grid.view(-1, window_h, windows_across, window_w)  # from [padded_h, padded_w]
+        return cut.transpose(1, 2).reshape(-1, window_h * window_w)  # [windows, N]
 
-    y, x = torch.arange(padded_h, device=device)[:, None], torch.arange(padded_w, device=device)[None]
+    y = torch.arange(padded_h, device=device)[:, None]  # [padded_h, 1]
+    x = torch.arange(padded_w, device=device)[None]  # [1, padded_w]
     token = (y + shift_h) % height * width + (x + shift_w) % width
-    gather = partition(torch.where((y < height) & (x < width), token, height * width)).flatten()
+    is_real = (y < height) & (x < width)
+    gather = partition(torch.where(is_real, token, height * width)).flatten()
 
-    from_y, from_x = (y[:height] - shift_h) % height, (x[:, :width] - shift_w) % width
-    window = from_y // window_h * (padded_w // window_w) + from_x // window_w
-    scatter = ((window * window_h + from_y % window_h) * window_w + from_x % window_w).flatten()
+    rolled_y = (y[:height] - shift_h) % height
+    rolled_x = (x[:, :width] - shift_w) % width
+    window = rolled_y // window_h * windows_across + rolled_x // window_w
+    place_in_window = rolled_y % window_h * window_w + rolled_x % window_w
+    scatter = (window * (window_h * window_w) + place_in_window).flatten()
 
-    side = 2 * table_window - 1
-    place = (y[:window_h] * side + x[:, :window_w]).flatten()
-    relative = place[:, None] - place[None] + side * side // 2
+    table_side = 2 * windows.table_window - 1
+    in_table = (y[:window_h] * table_side + x[:, :window_w]).flatten()  # [N]
+    no_offset = table_side * table_side // 2  # the table's middle row
+    relative = in_table[:, None] - in_table[None] + no_offset
 
     mask = None
     if shift_h or shift_w:
-        region = partition(2 * (y >= padded_h - shift_h) + (x >= padded_w - shift_w))
+        # The roll wraps the last rows and columns around, which makes four regions.
+        row_region = torch.where(y >= padded_h - shift_h, 2, 0)
+        column_region = torch.where(x >= padded_w - shift_w, 1, 0)
+        region = partition(row_region + column_region)
         mask = torch.where(region[:, :, None] == region[:, None], 0.0, MASKED)
     return Lookup(gather, scatter, relative, mask)
 
@@ -72,31 +90,38 @@ def _cached_lookup(windows: Windows, device: torch.device) -> Lookup:
 
 
 def lookup(windows: Windows, device: torch.device) -> Lookup:
-    return (_build_lookup if torch.compiler.is_compiling() else _cached_lookup)(windows, device)
+    if torch.compiler.is_compiling():
+        return _build_lookup(windows, device)
+    return _cached_lookup(windows, device)
 
 
 def to_windows(x: Tensor, windows: Windows) -> Tensor:
     """[B, H, W, C] -> [B, windows, N, C]: roll, pad and partition in one gather."""
-    tokens = x.flatten(1, 2)
+    tokens = x.flatten(1, 2)  # [B, H * W, C]
     if windows.padded != (windows.height, windows.width):
-        tokens = F.pad(tokens, (0, 0, 0, 1))
-    places = tokens.index_select(1, lookup(windows, x.device).gather)
+        tokens = F.pad(tokens, (0, 0, 0, 1))  # one token of zeros, for every padded place
+    places = tokens.index_select(1, lookup(windows, x.device).gather)  # [B, windows * N, C]
     return places.unflatten(1, (-1, windows.window[0] * windows.window[1]))
 
 
 def from_windows(x: Tensor, windows: Windows) -> Tensor:
     """[B, windows, N, C] -> [B, H, W, C]."""
-    tokens = x.flatten(1, 2).index_select(1, lookup(windows, x.device).scatter)
+    tokens = x.flatten(1, 2).index_select(1, lookup(windows, x.device).scatter)  # [B, H * W, C]
     return tokens.unflatten(1, (windows.height, windows.width))
 
 
 def relative_bias(table: Tensor, windows: Windows) -> Tensor:
-    """[heads, N, N]. As an embedding, whose gradient is summed in a fixed order."""
+    """Returns [heads, N, N]. It is looked up as an embedding, whose gradient is summed in a fixed order."""
     return F.embedding(lookup(windows, table.device).relative, table).permute(2, 0, 1)
 
 
 def logit_bias(table: Tensor, windows: Windows) -> Tensor:
-    """Relative position bias plus shift mask, [1, windows * heads, N, N]."""
-    bias, (gather, _, _, mask) = relative_bias(table, windows), lookup(windows, table.device)
-    bias = bias.expand(len(gather) // bias.shape[1], -1, -1, -1) if mask is None else bias + mask[:, None]
+    """Returns the relative position bias plus the shift mask, [1, windows * heads, N, N]."""
+    bias = relative_bias(table, windows)
+    places = lookup(windows, table.device)
+    if places.mask is None:
+        window_count = len(places.gather) // bias.shape[1]
+        bias = bias.expand(window_count, -1, -1, -1)  # [windows, heads, N, N]
+    else:
+        bias = bias + places.mask[:, None]
     return bias.flatten(0, 1)[None].contiguous()
