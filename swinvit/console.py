@@ -8,7 +8,8 @@ from datetime import timedelta
 from typing import Self, TypeVar
 
 T = TypeVar("T")
-PLAIN_PROGRESS_SECONDS = 10
+BAR_REFRESH_SECONDS = 0.1
+PLAIN_PROGRESS_SECONDS = 10  # between the lines that a log file gets
 
 
 def _speaks() -> bool:
@@ -31,8 +32,12 @@ def duration(seconds: float) -> str:
 
 class Progress:
     def __init__(self, title: str, total: int, done: int = 0) -> None:
-        self.title, self.total, self.done, self.done_before = title, total, done, done
-        self.began = self.last_line = time.monotonic()
+        self.title = title
+        self.total = total
+        self.done = done
+        self.done_before = done
+        self.began = time.monotonic()
+        self.last_line = self.began
         self.bar = None
         if sys.stderr.isatty() and _speaks():
             from rich import progress
@@ -55,11 +60,12 @@ class Progress:
     def advance(self, count: int = 1, quiet: bool = False) -> None:
         self.done += count
         now = time.monotonic()
-        if self.bar and now - self.last_line > 0.1:
+        if self.bar and now - self.last_line > BAR_REFRESH_SECONDS:
             self.bar.update(self.task, completed=self.done, refresh=True)
             self.last_line = now
         elif not quiet and now - self.last_line > PLAIN_PROGRESS_SECONDS:
-            left = (now - self.began) / max(self.done - self.done_before, 1) * (self.total - self.done)
+            seconds_each = (now - self.began) / max(self.done - self.done_before, 1)
+            left = seconds_each * (self.total - self.done)
             say(f"{self.title}: {self.done:,} of {self.total:,}, {duration(left)} left")
             self.last_line = now
 

@@ -86,7 +86,7 @@ def _cache_concerned(error: BaseException, place: Path | None) -> Cache | None:
     caches = _caches()
     holders = [cache for cache in caches if place and place.is_relative_to(cache.folder)]
     if holders:
-        return max(holders, key=lambda cache: len(cache.folder.parts))
+        return max(holders, key=lambda cache: len(cache.folder.parts))  # the innermost
     frames = traceback.walk_tb(error.__traceback__)
     packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
     if "matplotlib" in packages and place:  # it also writes figures, wherever it is told to
@@ -95,14 +95,18 @@ def _cache_concerned(error: BaseException, place: Path | None) -> Cache | None:
 
 
 def _is_temporary(place: Path) -> bool:
-    """Whether swinvit or torch chose this place in TMPDIR, as opposed to the user."""
+    """Returns whether swinvit or torch chose this place in TMPDIR, as opposed to the user."""
     folder = Path(tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp")
-    inside = place.relative_to(folder).parts if place.is_relative_to(folder) else ()
-    return place == folder or (bool(inside) and inside[0].startswith(("swinvit-", ".swinvit-", "torchinductor")))
+    if place == folder:
+        return True
+    if not place.is_relative_to(folder):
+        return False
+    outermost = place.relative_to(folder).parts[0]
+    return outermost.startswith(("swinvit-", ".swinvit-", "torchinductor"))
 
 
 def explain(error: BaseException, place: Path | None = None, elsewhere: str | None = None) -> UserError | None:
-    """What to tell the user, if a full or read-only disk is behind `error`.
+    """Returns what to tell the user, if a full or read-only disk is behind `error`.
 
     The caller may know the `place` that was being written, and a setting that would move it `elsewhere`.
     """

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 
 USER_ERROR_STATUS = 2
 OUTAGE_STATUS = 69  # EX_UNAVAILABLE, on which the Slurm scripts requeue any command
+MAX_LISTED_CHOICES = 40
 
 
 class UserError(Exception):
@@ -12,21 +13,22 @@ class UserError(Exception):
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice closest to a misspelt word, or else lists the choices."""
+    """Returns a sentence that offers the choice closest to a misspelt word, or else lists the choices."""
     choices = list(choices)
     if close := get_close_matches(word, choices, n=1):
         return f"Did you mean {close[0]}?"
-    return f"Choose from: {', '.join(choices[:40])}."
+    return f"Choose from: {', '.join(choices[:MAX_LISTED_CHOICES])}."
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, and then each one that it wraps."""
+    """Yields the error, and then each one that it wraps."""
     seen = set()
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:
         seen.add(id(cause))
         yield cause
-        cause = cause.__cause__ or (None if cause.__suppress_context__ else cause.__context__)
+        context = None if cause.__suppress_context__ else cause.__context__
+        cause = cause.__cause__ or context
 
 
 class RunFailure(Exception):

@@ -20,19 +20,25 @@ from swinvit.errors import UserError
 from swinvit.partials import atomic
 
 MAX_LIST_BYTES = 4 << 30
+CHECKSUM_BLOCK_BYTES = 1 << 20
+SHIPPED_FOLDERS = ("configs", "launch", "pipelines", "slurm")
+# A spreadsheet runs text that begins so as a formula. The apostrophe, which prevents that, needs escaping too.
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 LOCK_POLL_SECONDS = 0.02
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # Lustre mounted without flock, NFS without its lock daemon
 
 
 def shipped(folder: str) -> Path:
-    """configs, launch, pipelines or slurm: inside an installed wheel, or at the top of a checkout."""
+    """Returns where one of SHIPPED_FOLDERS is: inside an installed wheel, or at the top of a checkout."""
     package = Path(__file__).parent
-    return (package / "shipped" if (package / "shipped").is_dir() else package.parent) / folder
+    if (package / "shipped").is_dir():
+        return package / "shipped" / folder
+    return package.parent / folder
 
 
 def copy_shipped(target: Path) -> tuple[int, int]:
     """Returns how many files were copied, and how many were already there and left alone."""
-    sources = [file for name in ("configs", "launch", "pipelines", "slurm") for file in shipped(name).glob("*.*")]
+    sources = [file for name in SHIPPED_FOLDERS for file in shipped(name).glob("*.*")]
     missing = [file for file in sources if not (target / file.parent.name / file.name).exists()]
     for file in missing:
         (target / file.parent.name).mkdir(parents=True, exist_ok=True)
@@ -58,7 +64,7 @@ def locked(path: Path, while_waiting: Callable[[], None] = lambda: None) -> Iter
 
 
 def _flock(file: TextIO, operation: int) -> bool:
-    """False if another holds the lock."""
+    """Returns False if another holds the lock."""
     try:
         fcntl.flock(file, operation)
     except BlockingIOError:
@@ -82,15 +88,20 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=1) + "\n")
 
 
-def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     """An apostrophe goes before text that a spreadsheet would run as a formula."""
     text = io.StringIO()
-    safe = ([f"'{c}" if isinstance(c, str) and c.startswith((*"=+-@\t\r'",)) else c for c in row] for row in rows)
-    csv.writer(text, lineterminator="\n").writerows(safe)
+    writer = csv.writer(text, lineterminator="\n")
+    for row in rows:
+        cells = []
+        for cell in row:
+            is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
+            cells.append(f"'{cell}" if is_formula else cell)
+        writer.writerow(cells)
     write_text(path, text.getvalue())
 
 
@@ -115,21 +126,26 @@ class NewerFormat(UserError):
 
 def append_record(path: Path, record: dict[str, Any]) -> None:
     with writing(path), path.open("a+b") as file:
-        torn = file.tell() and os.pread(file.fileno(), 1, file.tell() - 1) != b"\n"
-        file.write((b"\n" if torn else b"") + json.dumps(record).encode() + b"\n")
+        line = json.dumps(record).encode() + b"\n"
+        size = file.tell()
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            line = b"\n" + line  # a kill cut the last line short
+        file.write(line)
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The objects of a JSON-lines log, less any line that a kill cut short."""
+    """Returns the objects of a JSON-lines log, less any line that a kill cut short."""
+    if not path.exists():
+        return []
     records = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines():
         with suppress(ValueError):
             records.append(json.loads(line))
     return records
 
 
 def read_text(path: Path, max_bytes: int = MAX_LIST_BYTES, errors: str = "strict") -> str:
-    """A file that a person wrote."""
+    """Reads a file that a person wrote."""
     try:
         if path.stat().st_size > max_bytes:
             raise UserError(f"{path} is larger than the limit of {max_bytes >> 20} MB. Is it the right file?")
@@ -141,21 +157,25 @@ def read_text(path: Path, max_bytes: int = MAX_LIST_BYTES, errors: str = "strict
 
 
 def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The numbered lines that hold anything, without the space around them."""
-    return [(n, text) for n, line in enumerate(read_text(path).split("\n"), 1) if (text := line.strip())]
+    """Returns the numbered lines that hold anything, without the space around them."""
+    lines = map(str.strip, read_text(path).split("\n"))
+    return [(number, line) for number, line in enumerate(lines, start=1) if line]
 
 
-def digest(*parts: Any) -> str:
-    """A short hash of JSON values and buffers, for telling whether an input has changed."""
+def digest(*parts: object) -> str:
+    """Returns a short hash of JSON values and buffers, for telling whether an input has changed."""
     state = xxhash.xxh3_64()
     for part in parts:
-        state.update(part if isinstance(part, bytes | memoryview) else json.dumps(part, sort_keys=True).encode())
+        if isinstance(part, bytes | memoryview):
+            state.update(part)
+        else:
+            state.update(json.dumps(part, sort_keys=True).encode())
     return state.hexdigest()
 
 
 def checksum(path: Path) -> str:
     state = xxhash.xxh3_64()
     with path.open("rb", buffering=0) as file:
-        while block := file.read(1 << 20):
+        while block := file.read(CHECKSUM_BLOCK_BYTES):
             state.update(block)
     return state.hexdigest()

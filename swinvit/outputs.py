@@ -42,7 +42,8 @@ class Output:
     """Making one refuses any clash, so a command makes it before it does any work."""
 
     def __init__(self, folder: Path, format: Format) -> None:
-        self.folder, self.format = folder, format
+        self.folder = folder
+        self.format = format
         if os.path.lexists(folder) and not folder.is_dir():
             raise UserError(f"{folder} is not a folder. Choose another place for the {format.name}.")
         self._refuse_clashes()
@@ -51,11 +52,12 @@ class Output:
         return [entry for entry in read_records(self.folder / RECORD) if entry.get("format") == self.format.name]
 
     def _record(self, entries: Iterable[dict[str, str]]) -> None:
-        """Only appends, so that jobs on several nodes can share a record."""
+        """This only appends, so that jobs on several nodes can share a record."""
         known = self._entries()
-        for entry in ({"version": VERSION, "format": self.format.name} | entry for entry in entries):
-            if entry not in known:
-                append_record(self.folder / RECORD, entry)
+        for entry in entries:
+            stamped = {"version": VERSION, "format": self.format.name, **entry}
+            if stamped not in known:
+                append_record(self.folder / RECORD, stamped)
 
     def _existing(self, patterns: Iterable[str]) -> list[Path]:
         return [path for pattern in patterns for path in sorted(self.folder.glob(pattern))]
@@ -79,13 +81,15 @@ class Output:
                 f"The {self.format.name} would clash with {', '.join(clashes)}, which swinvit did not write as part of "
                 "one. Choose another place for it, or move what is in the way."
             )
-        self._record(
-            {"name": name} if name in self.format.reserved else {"name": name, "checksum": checksum(path)}
-            for name, path in unknown.items()
-        )
+        self._record(self._entry_for(name, path) for name, path in unknown.items())
+
+    def _entry_for(self, name: str, path: Path) -> dict[str, str]:
+        if name in self.format.reserved:
+            return {"name": name}
+        return {"name": name, "checksum": checksum(path)}
 
     def reserve(self) -> None:
-        """Comes before anything is written under the reserved names."""
+        """Call this before anything is written under the reserved names."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._record({"name": pattern} for pattern in self.format.reserved)
 
@@ -108,7 +112,8 @@ class Output:
             if any(entry["name"] == path.name and entry.get("checksum") == found for entry in self._entries()):
                 return
             names = (path.with_name(f"{path.stem}.edited-{number}{path.suffix}") for number in count(1))
-            kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+            kept = next(name for name in names if not os.path.lexists(name))
+            path.rename(kept)
             warn(f"{path} has been changed since swinvit wrote it, so it is kept as {kept}.", every_rank=True)
 
     def delete(self, *patterns: str) -> None:
@@ -128,7 +133,9 @@ class Output:
             self._swap_in(scratch, new, self._existing(patterns or self.format.files))
 
     def _swap_in(self, scratch: Path, new: dict[str, str], old: list[Path]) -> None:
-        voucher, outdated = self.format.files[0], []
+        """`new` has the checksum of each file in `scratch`, by name."""
+        voucher = self.format.files[0]
+        outdated = []
         for path in old:
             with suppress(FileNotFoundError):  # another job may be writing the same files
                 if new.get(path.name) != checksum(path):
@@ -138,5 +145,8 @@ class Output:
             # A kill must not leave an old voucher beside new files.
             if path.name not in new or (path.name == voucher and len(new) > 1):
                 path.unlink(missing_ok=True)
-        for name in sorted(new, key=lambda name: name == voucher):
-            os.replace(scratch / name, self.folder / name)
+        for name in new:
+            if name != voucher:
+                os.replace(scratch / name, self.folder / name)
+        if voucher in new:
+            os.replace(scratch / voucher, self.folder / voucher)

@@ -33,8 +33,10 @@ def remove(path: Path) -> None:
 
 @contextmanager
 def _hidden_name(beside: Path, shown: Path) -> Iterator[Path]:
-    """A name that tells who its writer is. A failure of the disk names `shown` in place of it."""
-    partial = beside.with_name(f".{beside.name}.{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
+    """Yields a name that tells who its writer is. A failure of the disk names `shown` in place of it."""
+    writer = f"{_machine()}-{os.getpid()}"
+    unique = uuid.uuid4().hex[:8]
+    partial = beside.with_name(f".{beside.name}.{writer}-{unique}.partial")
     with writing(shown, partial):
         partial.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -54,7 +56,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder that is deleted afterwards, or after a kill by the next one in the same place."""
+    """Yields a hidden folder that is deleted afterwards, or after a kill by the next one in the same place."""
     for partial, _ in abandoned_partials(parent.glob(f".{SCRATCH}.*.partial")):
         remove(partial)
     with _hidden_name(parent / SCRATCH, parent) as folder:
@@ -74,7 +76,7 @@ def _is_being_written(path: Path, machine: str | None, pid: str | None) -> bool:
 
 
 def abandoned_partials(paths: Iterable[Path]) -> list[tuple[Path, str]]:
-    """Those that a dead writer left, each with the name that it was to get."""
+    """Returns the paths that a dead writer left, each with the name that it was to get."""
     found = []
     for path in paths:
         with suppress(FileNotFoundError):

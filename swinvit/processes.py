@@ -29,10 +29,20 @@ T = TypeVar("T")
 R = TypeVar("R")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOPPED_STATUS = 75  # saved and left early; only callers that ask for it get this in place of 0
-FAILURE_GRACE_SECONDS = 12
-_PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
-_leaving_at = ctypes.c_double.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_double)))  # shared with forked workers
+SIGNAL_STATUS_BASE = 128  # a shell reports death by a signal as this plus the signal's number
+FAILURE_GRACE_SECONDS = 12  # for the other ranks to say what went wrong, once one has failed
+RANK_POLL_SECONDS = 0.1
+# Launchers pass on a Ctrl-C that the terminal has already delivered, so a repeat this quick is not the user's.
+ECHO_SECONDS = 2
+ITEMS_AHEAD_PER_WORKER = 4  # keeps the workers busy, and bounds the results that wait in memory
 _CANCEL_SIGNAL = signal.SIGUSR2
+
+# From <sys/prctl.h> and <malloc.h>.
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_leaving_at = ctypes.c_double.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_double)))  # shared with forked workers
 _worker: "_Worker"
 
 
@@ -113,14 +123,15 @@ def _death(workers: Iterable[BaseProcess], title: str) -> RunFailure:
 
 def _results(work: Callable[[T], R], items: Sequence[T], count: int, title: str) -> Iterator[R]:
     others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _start_worker, (work,))
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), initializer=_start_worker, initargs=(work,))
     workers: set[BaseProcess] = set()
     pending: deque[Future[R]] = deque()
     try:
         for item in items:
             pending.append(pool.submit(_call, item))
-            workers = workers or set(multiprocessing.active_children()) - others  # the first item forks them all
-            if len(pending) > 4 * count:
+            if not workers:  # the first item forks them all
+                workers = set(multiprocessing.active_children()) - others
+            if len(pending) > ITEMS_AHEAD_PER_WORKER * count:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -140,9 +151,10 @@ def _results(work: Callable[[T], R], items: Sequence[T], count: int, title: str)
 
 
 def parallel_map(work: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
-    """`map` on all cores, in order, with progress. Workers are forked, so `work` may be any closure."""
+    """Maps on all cores, in order, with progress. Workers are forked, so `work` may be any closure."""
     workers = min(usable_cores(), len(items))
-    return track(_results(work, items, workers, title) if workers > 1 else map(work, items), title, len(items))
+    results = _results(work, items, workers, title) if workers > 1 else map(work, items)
+    return track(results, title, len(items))
 
 
 @dataclass(frozen=True)
@@ -170,9 +182,10 @@ def free_port() -> int:
 
 
 def birth_of(pid: int) -> int | None:
-    """When a live process began, in tenths of a second since boot, which a change of the clock does not move."""
+    """Returns when a live process began, in tenths of a second since boot, which a change of the clock cannot move."""
     with suppress(psutil.Error):
-        if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
             return round((process.create_time() - psutil.boot_time()) * 10)
     return None
 
@@ -186,24 +199,39 @@ def forward_stop_signals(children: Sequence[subprocess.Popen[bytes]]) -> None:
         signal.signal(number, forward)
 
 
+def _wait_for_all_or_a_failure(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        have_all_ended = None not in statuses
+        has_one_failed = any(status not in (None, 0) for status in statuses)
+        if have_all_ended or has_one_failed:
+            return
+        time.sleep(RANK_POLL_SECONDS)
+
+
 def run_ranks(command: Sequence[str], count: int) -> int:
     """Runs `count` ranks on this machine, passes stop signals on to them, and returns the job's exit status."""
-    shared = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared = {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
     ranks = []
     for number in range(count):
-        variables = {name: str(value) for name, value in (shared | {"RANK": number, "LOCAL_RANK": number}).items()}
-        ranks.append(subprocess.Popen(command, env=os.environ | variables, preexec_fn=die_with_parent))
+        own = {"RANK": str(number), "LOCAL_RANK": str(number)}
+        ranks.append(subprocess.Popen(command, env=os.environ | shared | own, preexec_fn=die_with_parent))
     forward_stop_signals(ranks)
-    while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
-        time.sleep(0.1)
-    # The others get time to say what went wrong.
+    _wait_for_all_or_a_failure(ranks)
+
     deadline = time.monotonic() + FAILURE_GRACE_SECONDS
     for rank in ranks:
         try:
             rank.wait(max(0.0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             rank.kill()
-    return max(1 if status and status < 0 else status or 0 for status in (rank.wait() for rank in ranks))
+    statuses = [rank.wait() for rank in ranks]
+    return max(1 if status < 0 else status for status in statuses)  # a status is negative after a signal
 
 
 def leave_by(moment: float) -> None:
@@ -243,11 +271,11 @@ class StopSignals:
             leave_by(math.inf)
 
     def _note(self, number: int, _: object) -> None:
-        # Launchers pass on a Ctrl-C that the terminal has already delivered, so a quick repeat is not the user's.
         if self.received is None:
-            self.received, self.first_at = signal.Signals(number).name, time.monotonic()
+            self.first_at = time.monotonic()  # set first, since another signal may interrupt this handler
+            self.received = signal.Signals(number).name
             leave_by(time.time())
-        elif number == signal.SIGINT and time.monotonic() - self.first_at > 2:
+        elif number == signal.SIGINT and time.monotonic() - self.first_at > ECHO_SECONDS:
             if not self.ends_the_process:
                 raise KeyboardInterrupt
-            os._exit(128 + number)
+            os._exit(SIGNAL_STATUS_BASE + number)

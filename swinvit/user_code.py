@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from importlib import import_module, invalidate_caches
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from swinvit.errors import UserError, nearest
 from swinvit.files import digest
@@ -44,8 +44,13 @@ class UserCode:
             return self.value(*arguments, **settings)
 
 
-_loaded: dict[Path, tuple[ModuleType, dict[Path, bytes]]] = {}
-_user_files: set[str] = set()
+class _Loaded(NamedTuple):
+    module: ModuleType
+    files: dict[Path, bytes]  # as they were when it ran
+
+
+_loaded: dict[Path, _Loaded] = {}
+_user_files: set[str] = set()  # for finding the user's own lines in a traceback
 
 
 def is_user_code(name: str) -> bool:
@@ -53,13 +58,14 @@ def is_user_code(name: str) -> bool:
 
 
 def line_in_user_code(error: BaseException) -> str | None:
-    """The innermost line of the user's own that an error passed through."""
+    """Returns the innermost line of the user's own that an error passed through."""
     if isinstance(error, SyntaxError) and error.filename:
         return f"{error.filename}, line {error.lineno}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _user_files]
     if not frames:
         return None
-    return f"{frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}: {frames[-1].line}"
+    frame = frames[-1]
+    return f"{frame.filename}, line {frame.lineno}, in {frame.name}: {frame.line}"
 
 
 @contextmanager
@@ -74,7 +80,7 @@ def _pointing_at_the_line(reference: str) -> Iterator[None]:
 
 
 def _imported_from(folder: Path, names: set[str]) -> dict[str, Path]:
-    """Of those modules, the ones that were found in that folder and not in a library below it."""
+    """Returns the files of those modules that were found in that folder, and not in a library below it."""
     found = {}
     for name in sorted(names):
         file = Path(vars(sys.modules[name]).get("__file__") or "")
@@ -85,7 +91,7 @@ def _imported_from(folder: Path, names: set[str]) -> dict[str, Path]:
     return found
 
 
-def _run_file(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
+def _run_file(path: Path) -> _Loaded:
     source = path.read_bytes()
     module = ModuleType(f"swinvit_user_{digest(str(path), source)}")
     module.__file__ = str(path)
@@ -94,8 +100,9 @@ def _run_file(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     invalidate_caches()
-    before, wrote_no_bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.dont_write_bytecode = True  # which would hide an edit made within the same second
+    before = set(sys.modules)
+    wrote_no_bytecode = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # bytecode would hide an edit made within the same second
     try:
         exec(compile(source, path, "exec"), vars(module))
     finally:
@@ -104,29 +111,33 @@ def _run_file(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
     for name, file in beside.items():
         _user_files.add(str(file))
         del sys.modules[name]  # so that a later run in this process reads it again
-    return module, {path: source} | {file: file.read_bytes() for file in beside.values()}
+    imported = {file: file.read_bytes() for file in beside.values()}
+    return _Loaded(module, {path: source, **imported})
 
 
-def _load_file(path: Path) -> tuple[ModuleType, dict[Path, bytes]]:
-    """It runs once, and again only after an edit."""
-    _, files = _loaded.get(path, (None, {}))
-    if not files or any(not file.exists() or file.read_bytes() != source for file, source in files.items()):
+def _was_edited(loaded: _Loaded) -> bool:
+    return any(not file.exists() or file.read_bytes() != source for file, source in loaded.files.items())
+
+
+def _load_file(path: Path) -> _Loaded:
+    """A file runs once, and again only after an edit."""
+    if path not in _loaded or _was_edited(_loaded[path]):
         _loaded[path] = _run_file(path)
     return _loaded[path]
 
 
-def _load_module(name: str) -> tuple[ModuleType, dict[Path, bytes]]:
+def _load_module(name: str) -> _Loaded:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # as under `python -m`, however swinvit was started
     module = import_module(name)
     file = Path(vars(module).get("__file__") or "")
     if name == "__main__" or not file.is_file():
-        return module, {}
+        return _Loaded(module, {})
     _user_files.add(str(file))
-    return module, {file: file.read_bytes()}
+    return _Loaded(module, {file: file.read_bytes()})
 
 
-def _source_in_a_script(value: Any) -> list[str]:
+def _source_in_a_script(value: object) -> list[str]:
     """The rest of a script or notebook may change freely. Python keeps a notebook's source only for functions."""
     sources = []
     for part in [value, *vars(value).values()]:

@@ -26,6 +26,13 @@ from swinvit.processes import usable_cores
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
 PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 STRAGGLER = 0.7  # of the median rate
+READ_STRAGGLER = STRAGGLER / 3  # since one read is a noisy sample
+TIMED_REPEATS = 4
+# The work that is timed: enough to reach the full rate, and little enough to take a moment.
+GPU_MATRIX_SIDE = 4096
+CPU_MATRIX_SIDE = 384
+GPU_ALL_REDUCE_VALUES = 1 << 24
+CPU_ALL_REDUCE_VALUES = 1 << 19
 RATES = {"matrix_tflops": "matrix rate", "all_reduce_gb_s": "all-reduce rate", "read_mb_s": "read rate"}
 
 
@@ -37,20 +44,28 @@ def peak_tflops(name: str) -> float | None:
     return next((peak for known, peak in PEAK_TFLOPS.items() if known in name), None)
 
 
-def software() -> dict[str, Any]:
-    facts: dict[str, Any] = {"python": platform.python_version(), "cuda": torch.version.cuda, "commit": None}
+def _commit() -> str | None:
+    """Returns the commit of the checkout that swinvit runs from, if it runs from one."""
+    checkout = Path(__file__).parents[2]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None
+
+
+def software() -> dict[str, str | None]:
+    facts = {"python": platform.python_version(), "cuda": torch.version.cuda, "commit": _commit()}
     for package in ("swinvit", "torch", "accelerate", "deepspeed", "triton", "numpy", "pillow", "simplejpeg"):
         with suppress(PackageNotFoundError):
             facts[package] = version(package)
-    if ((checkout := Path(__file__).parents[2]) / ".git").exists():
-        with suppress(OSError):
-            command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40"]
-            facts["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
     return facts
 
 
 def shadowing_cudnn() -> Path | None:
-    """The folder of a cuDNN library that this process has loaded in place of the one that was installed with torch."""
+    """Returns the folder of a cuDNN library that this process has loaded in place of the one installed with torch."""
     wheels = [wheel for wheel in distributions() if (wheel.name or "").startswith("nvidia-cudnn-cu")]
     own = {Path(str(wheel.locate_file("nvidia/cudnn/lib"))).resolve() for wheel in wheels}
     if not own:
@@ -59,12 +74,18 @@ def shadowing_cudnn() -> Path | None:
         torch.backends.cudnn.version()
     loaded = [Path(region.path) for region in psutil.Process().memory_maps()]
     own_files = {library.resolve() for folder in own for library in folder.glob("libcudnn*")}
-    return next((path.parent for path in loaded if path.name.startswith("libcudnn") and path not in own_files), None)
+    for path in loaded:
+        if path.name.startswith("libcudnn") and path not in own_files:
+            return path.parent
+    return None
 
 
 def cudnn_warnings(ranks: Ranks, hosts: list[str]) -> list[str]:
     found = ranks.gather(shadowing_cudnn() if ranks.device.type == "cuda" else None)
-    first_hosts = {folder: host for folder, host in reversed(list(zip(found, hosts))) if folder}
+    first_hosts = {}
+    for folder, host in reversed(list(zip(found, hosts))):  # so that each folder ends up with its first host
+        if folder:
+            first_hosts[folder] = host
     return [
         f"Preflight {host}: the cuDNN in {folder} is loaded in place of torch's own, which can halve attention's "
         "speed. Unload its module, or take that folder out of LD_LIBRARY_PATH."
@@ -74,7 +95,7 @@ def cudnn_warnings(ranks: Ranks, hosts: list[str]) -> list[str]:
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     times = []
-    for _ in range(4):
+    for _ in range(TIMED_REPEATS):
         began = time.perf_counter()
         work()
         if device.type == "cuda":
@@ -83,14 +104,24 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     return min(times)
 
 
+def _ring_pairs(nodes: list[int]) -> list[tuple[int, int]]:
+    """Returns neighbours in a ring of each node's first rank, or of all ranks on one node. `nodes` is by rank."""
+    first_ranks = [nodes.index(node) for node in range(max(nodes) + 1)]
+    all_ranks = list(range(len(nodes)))
+    ring = first_ranks if len(first_ranks) > 1 else all_ranks
+    if len(ring) == 2:
+        return [(ring[0], ring[1])]
+    return list(zip(ring, ring[1:] + ring[:1]))
+
+
 def _all_reduce_rate(ranks: Ranks, nodes: list[int]) -> float | None:
-    """With a partner on the next node and one on the last. A slow node has two slow links, its neighbours one."""
+    """Returns the GB/s of the faster of this rank's two links. A slow node has two slow links, its neighbours one."""
     if ranks.world == 1:
         return None
-    count = max(nodes) + 1
-    leaders = [nodes.index(node) for node in range(count)] if count > 1 else list(range(ranks.world))
-    pairs = [(a, b) for a, b in zip(leaders, leaders[1:] + leaders[:1])][: len(leaders) if len(leaders) > 2 else 1]
-    values, rates = torch.zeros(1 << (24 if ranks.device.type == "cuda" else 19), device=ranks.device), []
+    pairs = _ring_pairs(nodes)
+    count = GPU_ALL_REDUCE_VALUES if ranks.device.type == "cuda" else CPU_ALL_REDUCE_VALUES
+    values = torch.zeros(count, device=ranks.device)
+    rates = []
     for pair in pairs[::2] + pairs[1::2]:  # in two rounds of disjoint pairs
         group = dist.new_group(sorted(pair))
         if ranks.rank in pair:
@@ -100,30 +131,47 @@ def _all_reduce_rate(ranks: Ranks, nodes: list[int]) -> float | None:
     return max(rates, default=None)
 
 
-def preflight(corpus: Corpus, ranks: Ranks, precision: str, share: range, step: int) -> list[dict[str, Any]]:
-    """Each node's rates, which are its slowest rank's."""
-    device, hosts = ranks.device, ranks.gather(socket.gethostname())
-    names = list(dict.fromkeys(hosts))
-    side = 4096 if device.type == "cuda" else 384
-    matrix = torch.ones(side, side, device=device, dtype=DTYPES[precision])
-    rows = next(corpus.order.windows(corpus.order.lanes_over(share).start, step))
+def _read_mb_s(corpus: Corpus, share: range, step: int) -> float:
+    first_lane = corpus.order.lanes_over(share).start
+    rows = next(corpus.order.windows(first_lane, step))
     began = time.perf_counter()
     size = sum(map(len, corpus.mixture.read(np.asarray(rows))))
-    own: dict[str, Any] = {
-        "read_mb_s": size / (time.perf_counter() - began) / 1e6,
-        "matrix_tflops": 2 * side**3 / best_seconds(lambda: matrix @ matrix, device) / 1e12,
-        "all_reduce_gb_s": _all_reduce_rate(ranks, [names.index(host) for host in hosts]),
+    return size / (time.perf_counter() - began) / 1e6
+
+
+def _matrix_tflops(device: torch.device, precision: str) -> float:
+    side = GPU_MATRIX_SIDE if device.type == "cuda" else CPU_MATRIX_SIDE
+    matrix = torch.ones(side, side, device=device, dtype=DTYPES[precision])
+    flop = 2 * side**3
+    return flop / best_seconds(lambda: matrix @ matrix, device) / 1e12
+
+
+def _lowest(of_each_rank: list[dict[str, float | None]]) -> dict[str, float | None]:
+    lowest = {}
+    for key in of_each_rank[0]:
+        values = [rates[key] for rates in of_each_rank]
+        lowest[key] = min((value for value in values if value is not None), default=None)
+    return lowest
+
+
+def preflight(corpus: Corpus, ranks: Ranks, precision: str, share: range, step: int) -> list[dict[str, Any]]:
+    """Returns each node's rates, which are its slowest rank's."""
+    hosts = ranks.gather(socket.gethostname())
+    node_names = list(dict.fromkeys(hosts))
+    own = {
+        "read_mb_s": _read_mb_s(corpus, share, step),
+        "matrix_tflops": _matrix_tflops(ranks.device, precision),
+        "all_reduce_gb_s": _all_reduce_rate(ranks, [node_names.index(host) for host in hosts]),
         "cores_per_rank": usable_cores() / ranks.sharing_cores,
     }
-    everyone, nodes = ranks.gather(own), []
-    for name in names:
-        here = [facts for facts, host in zip(everyone, hosts) if host == name]
-        lowest = {key: min((facts[key] for facts in here if facts[key] is not None), default=None) for key in own}
-        nodes.append({"host": name, "ranks": len(here), "device": device_name(device), **lowest})
-        say(
-            f"Preflight {name}: "
-            + ", ".join(f"{key} {value:.3g}" for key, value in lowest.items() if value is not None)
-        )
+    everyone = ranks.gather(own)
+    nodes = []
+    for name in node_names:
+        here = [rates for rates, host in zip(everyone, hosts) if host == name]
+        lowest = _lowest(here)
+        nodes.append({"host": name, "ranks": len(here), "device": device_name(ranks.device), **lowest})
+        shown = [f"{key} {value:.3g}" for key, value in lowest.items() if value is not None]
+        say(f"Preflight {name}: {', '.join(shown)}")
     for warning in [*stragglers(nodes), *cudnn_warnings(ranks, hosts)]:
         warn(warning)
     return nodes
@@ -133,11 +181,11 @@ def stragglers(nodes: list[dict[str, Any]]) -> list[str]:
     found = []
     for key, label in RATES.items():
         rates = {node["host"]: node[key] for node in nodes if node[key] is not None}
-        usual = statistics.median_high(rates.values()) if rates else 0
-        limit = usual * (STRAGGLER if key != "read_mb_s" else STRAGGLER / 3)  # one read is a noisy sample
-        found += [
-            f"Straggler: {host} has a {label} of {rate / usual:.0%} of the median."
-            for host, rate in rates.items()
-            if rate < limit
-        ]
+        if not rates:
+            continue
+        median = statistics.median_high(rates.values())
+        least_share = READ_STRAGGLER if key == "read_mb_s" else STRAGGLER
+        for host, rate in rates.items():
+            if rate < median * least_share:
+                found.append(f"Straggler: {host} has a {label} of {rate / median:.0%} of the median.")
     return found

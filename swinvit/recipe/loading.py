@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 
 from swinvit.errors import UserError, nearest
 from swinvit.recipe.documents import MAX_DEPTH, find_document, parse_yaml, read_mapping
@@ -16,9 +17,11 @@ FIELDS = {
     for section, outer in Recipe.model_fields.items()
     for key, field in type(outer.default).model_fields.items()
 }
-_EITHER = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
+# A run's length is given in one of two ways, so setting either key unsets the other.
+_ALTERNATIVE = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 # The keys that may name the user's own code, and what each kind of code is called.
 CODE_KEYS = {"model.name": "model", "train.objective": "objective", "augment.custom": "augment"}
+# Below these, the user chooses the keys.
 _MAPPINGS = ("model.arguments.", "train.arguments.", "augment.arguments.", "transfer.tasks.", "transfer.options.")
 
 
@@ -28,24 +31,27 @@ def may_change_on_resume(key: str) -> bool:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields each value of nested mappings with its dotted key."""
     for name, value in tree.items():
+        is_empty_section = value is None and not prefix and name in Recipe.model_fields
         if isinstance(value, dict):
             yield from flatten(value, f"{prefix}{name}.")
-        elif value is not None or prefix or name not in Recipe.model_fields:
+        elif not is_empty_section:
             yield f"{prefix}{name}", value
 
 
-def _layer(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
+def _apply_layer(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
     for key, value in layer.items():
         if key not in FIELDS and not key.startswith(_MAPPINGS):
             same_name = [known for known in FIELDS if known.endswith("." + key.rpartition(".")[2])]
             raise UserError(f"{source}: there is no key {key}. {nearest(key, same_name or FIELDS)}")
-        if key in _EITHER and value is not None and _EITHER[key] not in layer:
-            settings.pop(_EITHER[key], None)
+        if key in _ALTERNATIVE and value is not None and _ALTERNATIVE[key] not in layer:
+            settings.pop(_ALTERNATIVE[key], None)
         settings[key] = value
 
 
 def _inherited(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Returns a file's settings on top of those that it inherits. `children` are the files that led to it."""
     chain = (*children, path.resolve())
     if chain[-1] in children or len(chain) > MAX_DEPTH:
         names = " -> ".join(file.name for file in chain)
@@ -54,11 +60,14 @@ def _inherited(path: Path, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if "inherit" in document and not document["inherit"]:
         raise UserError(f"{path}: `inherit` names no recipe. Give it one, or remove it.")
     parent = document.pop("inherit", None)
-    settings = {} if parent is None else _inherited(find_document(str(parent), "configs", path.parent), chain)
+    settings = {}
+    if parent is not None:
+        settings = _inherited(find_document(str(parent), "configs", path.parent), chain)
     own = list(flatten(document))
-    if repeated := [key for key, count in Counter(key for key, _ in own).items() if count > 1]:
-        raise UserError(f"{path} sets {repeated[0]} twice; keep one.")
-    _layer(settings, dict(own), str(path))
+    for key, count in Counter(key for key, _ in own).items():
+        if count > 1:
+            raise UserError(f"{path} sets {key} twice; keep one.")
+    _apply_layer(settings, dict(own), str(path))
     return settings
 
 
@@ -70,8 +79,9 @@ def _is_text(key: str) -> bool:
 
 def _split_patterns(text: str) -> list[str]:
     """`[*.bias,blocks.[0-3].*]` is not YAML, where a star begins an alias and a bracket another list."""
-    is_a_list = text.startswith("[") and text.endswith("]")
-    items = (item.strip(" '\"") for item in (text[1:-1] if is_a_list else text).split(","))
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1]
+    items = [item.strip(" '\"") for item in text.split(",")]
     return [item for item in items if item not in ("", "null")]
 
 
@@ -90,7 +100,7 @@ def _parse_override(override: str) -> dict[str, Any]:
 def validate(settings: Mapping[str, Any], source: str) -> Recipe:
     tree: dict[str, Any] = {}
     for key, value in settings.items():
-        *parents, name = key.split(".", 2)
+        *parents, name = key.split(".", 2)  # a key that the user chooses may itself have dots
         node = tree
         for parent in parents:
             node = node.setdefault(parent, {})
@@ -101,20 +111,24 @@ def validate(settings: Mapping[str, Any], source: str) -> Recipe:
         raise UserError(f"{source}: {explain(error)}") from None
 
 
+def _opening_words(fault: ErrorDetails, depth: int) -> str:
+    """Returns the words that say which key a complaint is about. A key has `depth` parts."""
+    location = [str(part) for part in fault["loc"]]
+    if fault["type"] in ("extra_forbidden", "missing"):
+        return f"{'.'.join(location)}: "
+    is_about_a_section = len(location) < depth and fault["type"] == "value_error"
+    if not location or is_about_a_section:
+        return ""  # such a message names its keys itself
+    return f"{'.'.join(location[:depth])} cannot be {fault['input']!r}: "
+
+
 def explain(error: ValidationError, depth: int = 2) -> str:
-    """pydantic's complaints as one line a key."""
+    """Returns pydantic's complaints as one line a key."""
     complaints: dict[str, list[str]] = {}
     for fault in error.errors():
-        key = ".".join(map(str, fault["loc"][:depth]))
-        where = (
-            f"{key} cannot be {fault['input']!r}: "
-            if fault["loc"] and (len(fault["loc"]) >= depth or fault["type"] != "value_error")
-            else ""
-        )
-        if fault["type"] in ("extra_forbidden", "missing"):
-            where = f"{'.'.join(map(str, fault['loc']))}: "
-        complaints.setdefault(where, []).append(fault["msg"].removeprefix("Value error, "))
-    return "\n".join(f"{where}{', or '.join(messages)}." for where, messages in complaints.items())
+        message = fault["msg"].removeprefix("Value error, ")
+        complaints.setdefault(_opening_words(fault, depth), []).append(message)
+    return "\n".join(f"{opening}{', or '.join(messages)}." for opening, messages in complaints.items())
 
 
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
@@ -122,27 +136,30 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     path = find_document(recipe, "configs")
     settings = _inherited(path)
     for override in overrides:
-        _layer(settings, _parse_override(override), "Override")
+        _apply_layer(settings, _parse_override(override), "Override")
     if settings.get("run.dir") is None:
         settings["run.dir"] = f"runs/{path.stem}"
     return validate(settings, f"Recipe {recipe}")
 
 
 def settings_of(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as dotted keys with JSON values."""
+    """Returns the recipe as dotted keys with JSON values."""
     return dict(flatten(recipe.model_dump(mode="json")))
 
 
 def chosen_settings(recipe: Recipe) -> dict[str, Any]:
-    """Those that are not at their defaults. For keys of saved work, which a new setting must not change."""
+    """Returns the settings that are not at their defaults, to name saved work by: a new setting must not rename it."""
     return dict(flatten(recipe.model_dump(mode="json", exclude_defaults=True)))
 
 
 def with_overrides(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
-    return with_settings(recipe, {key: value for text in overrides for key, value in _parse_override(text).items()})
+    changes: dict[str, Any] = {}
+    for override in overrides:
+        changes |= _parse_override(override)
+    return with_settings(recipe, changes)
 
 
 def with_settings(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
     settings = settings_of(recipe)
-    _layer(settings, changes, "Override")
+    _apply_layer(settings, changes, "Override")
     return validate(settings, "Recipe")

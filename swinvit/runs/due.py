@@ -28,16 +28,24 @@ def is_results_file(path: Path) -> bool:
     return False
 
 
+def _fingerprints(entry: dict[str, Any]) -> dict[str, str]:
+    return {name: split["fingerprint"] for name, split in entry["splits"].items()}
+
+
 def is_on_the_same_data(entry: dict[str, Any], other: dict[str, Any]) -> bool:
-    """For two results of one task. An entry that has no version is compared by its fingerprints."""
+    """Compares two results of one task. An entry that has no version is compared by its fingerprints."""
     if "task_version" in entry and "task_version" in other:
         return bool(entry["task_version"] == other["task_version"])
-    first, second = ({name: split["fingerprint"] for name, split in each["splits"].items()} for each in (entry, other))
-    return first == second
+    return _fingerprints(entry) == _fingerprints(other)
+
+
+def is_up_to_date(entry: dict[str, Any], versions: Versions) -> bool:
+    """Returns whether a result is on the data that its task has now. That of a task without a version is."""
+    return entry["task"] not in versions or is_on_the_same_data(entry, versions[entry["task"]])
 
 
 def request_of(transfer: Transfer) -> str:
-    """What an evaluation is asked for, besides its protocol."""
+    """Returns a digest of what an evaluation is asked for, besides its protocol."""
     return digest(transfer.tasks, transfer.options)
 
 
@@ -47,12 +55,14 @@ def _as_saved(manifest: checkpoints.Manifest) -> Recipe:
 
 
 def model_code_of(run: Path) -> str | None:
-    """The run's copy of the user's own model, if its recipe names one. A checkpoint's word would not do."""
+    """Returns the run's copy of the user's own model, if its recipe names one. A checkpoint's word would not do."""
     name = load_recipe(run / RECIPE).model.name if (run / RECIPE).exists() else ""
     if not is_user_code(name):
         return None
     is_a_file = name.rpartition(":")[0].endswith(".py")
-    return str(code_folder(run.absolute(), "model.name") / Path(name).name) if is_a_file else name
+    if not is_a_file:
+        return name
+    return str(code_folder(run.absolute(), "model.name") / Path(name).name)
 
 
 class Due:
@@ -67,7 +77,9 @@ class Due:
         latest = load_recipe(run / RECIPE).transfer if (run / RECIPE).exists() else None
         if latest and latest.tasks:
             self.transfer = Transfer.model_validate(without_credentials(latest.model_dump()))
-            if any(start["total"] == self.step for start in RunFolder(run).events("started")[-1:]):
+            starts = RunFolder(run).events("started")
+            is_last_step = bool(starts) and starts[-1]["total"] == self.step
+            if is_last_step:
                 self.protocols = list(dict.fromkeys([*latest.protocols, *latest.final]))
             elif self.protocols:
                 self.protocols = list(latest.protocols)
@@ -81,9 +93,9 @@ class Due:
         stored = read_json(self.results(protocol))
         request = stored.get("request") or request_of(_as_saved(self.manifest).transfer)
         has_same_weights = stored["origin"]["checksum"] in self.manifest.files.values()
-        has_same_data = all(is_on_the_same_data(each, versions.get(each["task"], each)) for each in stored["results"])
+        has_same_data = all(is_up_to_date(entry, versions) for entry in stored["results"])
         return request == request_of(self.transfer) and has_same_weights and has_same_data
 
     def pending(self, versions: Versions | None = None) -> list[str]:
-        """The protocols that have no results yet for what is wanted. `versions` are those of the tasks' data."""
+        """Returns the protocols that have no results yet for what is wanted. `versions` are of the tasks' data."""
         return [protocol for protocol in self.protocols if not self._is_done(protocol, versions or {})]

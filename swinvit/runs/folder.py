@@ -27,38 +27,56 @@ OUT_OF_MEMORY = "out_of_memory"  # an event
 
 
 def code_folder(run: Path, key: str) -> Path:
-    """Of the copy of what `model.name`, `train.objective` or `augment.custom` names."""
+    """Returns the folder for the copy of what `model.name`, `train.objective` or `augment.custom` names."""
     return run / CODE / CODE_KEYS[key]
 
 
+def _is_dumped_recipe(path: Path) -> bool:
+    """A recipe that swinvit wrote has every section, in order, and no comment."""
+    if not path.exists():
+        return False
+    text = path.read_text()
+    return text.startswith("model:\n  name: ") and "\ntransfer:\n  tasks:" in text and "\n#" not in text
+
+
 def _recognise(path: Path) -> list[str]:
-    events = read_records(path / "events.jsonl")[:1]
-    manifests = [checkpoints.read_manifest(checkpoint) for checkpoint in checkpoints.list_checkpoints(path)[-1:]]
-    has_begun = any({"event", "time", "step"} <= event.keys() for event in events) or (path / ".lock" / "1").exists()
-    if not (has_begun or manifests):
+    events = read_records(path / "events.jsonl")
+    saved = checkpoints.list_checkpoints(path)
+    if saved:
+        checkpoints.read_manifest(saved[-1])  # raises if it is some other program's
+    has_events = bool(events) and {"event", "time", "step"} <= events[0].keys()
+    if not (has_events or (path / ".lock" / "1").exists() or saved):
         return []
-    # A recipe that we wrote has every section, in order, and no comment.
-    text = (path / RECIPE).read_text() if (path / RECIPE).exists() else ""
-    is_dumped = text.startswith("model:\n  name: ") and "\ntransfer:\n  tasks:" in text and "\n#" not in text
-    return [*RUN.reserved, *([RECIPE] if is_dumped else [])]
+    names = list(RUN.reserved)
+    if _is_dumped_recipe(path / RECIPE):
+        names.append(RECIPE)
+    return names
 
 
 RUN = Format(
     "run",
-    (RECIPE,),
-    (
-        *("checkpoints", "metrics.jsonl", "events.jsonl", "bad_samples.jsonl", "tensorboard"),
-        *("transfer/step-*", "profile/step-*.json", ".lock", ".trouble"),
+    files=(RECIPE,),
+    reserved=(
+        "checkpoints",
+        "metrics.jsonl",
+        "events.jsonl",
+        "bad_samples.jsonl",
+        "tensorboard",
+        "transfer/step-*",
+        "profile/step-*.json",
+        ".lock",
+        ".trouble",
         *(f"{CODE}/{name}" for name in CODE_KEYS.values()),
     ),
-    _recognise,
+    recognise=_recognise,
 )
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics, self.bad_samples = path / "metrics.jsonl", path / "bad_samples.jsonl"
+        self.metrics = path / "metrics.jsonl"
+        self.bad_samples = path / "bad_samples.jsonl"
 
     @classmethod
     def of(cls, recipe: Recipe) -> "RunFolder":
@@ -76,12 +94,18 @@ class RunFolder:
     def events(self, *kinds: str) -> list[dict[str, Any]]:
         return [event for event in read_records(self.path / "events.jsonl") if not kinds or event["event"] in kinds]
 
+    def _last_saved_step(self) -> int:
+        """Returns the step at which, by the events, the run last saved or resumed, and otherwise 0."""
+        events = self.events("saved", "started")
+        if not events:
+            return 0
+        last = events[-1]
+        return last["step"] if last["event"] == "saved" or last["resumed"] else 0
+
     def _own_checkpoint(self) -> Path | None:
         whole = checkpoints.newest_whole(self.path)
         step = checkpoints.step_of(whole) if whole else 0
-        last = self.events("saved", "started")[-1:]
-        has_saved = last and (last[0]["event"] == "saved" or last[0]["resumed"])
-        reached = last[0]["step"] if has_saved else 0
+        reached = self._last_saved_step()
         if reached > step and not whole:
             raise UserError(
                 f"{self.path} had reached step {reached}, but its checkpoints are gone. Restore them, or choose "
@@ -92,7 +116,7 @@ class RunFolder:
         return whole
 
     def find_start(self, recipe: Recipe, identity: Identity) -> Path | None:
-        """The checkpoint to continue from. Changes nothing."""
+        """Returns the checkpoint to continue from, and changes nothing."""
         if checkpoint := self._own_checkpoint():
             if changed := differences(checkpoints.read_manifest(checkpoint), recipe, identity):
                 lines = [f"{self.path} holds a run with other settings or data:", *changed]
@@ -112,39 +136,42 @@ class RunFolder:
         return checkpoint
 
     def _fruitless_starts(self, job: str, step: int) -> int:
-        """How often this job has started at that step, less the starts that an outage or going smaller explains."""
-        starts: list[bool] = []
+        """Counts this job's starts at that step, less those that ended in an outage or ran out of memory."""
+        is_fruitless: list[bool] = []  # for each start
         for event in self.events("started", "failed", OUT_OF_MEMORY):
             if event["event"] == "started":
-                starts.append(event["job"] == job and event["step"] == step)
-            elif starts and (event["event"] == OUT_OF_MEMORY or event.get("outage")):
-                starts[-1] = False
-        return sum(starts)
+                is_fruitless.append(event["job"] == job and event["step"] == step)
+            elif is_fruitless and (event["event"] == OUT_OF_MEMORY or event.get("outage")):
+                is_fruitless[-1] = False
+        return is_fruitless.count(True)
 
     def begin(self, recipe: Recipe, step: int) -> None:
         """Forgets what came after `step`, which is about to be done again."""
         job = os.environ.get("SLURM_JOB_ID")
-        if job and (starts := self._fruitless_starts(job, step)) > MAX_RESTARTS_WITHOUT_PROGRESS:
+        starts = self._fruitless_starts(job, step) if job else 0
+        if starts > MAX_RESTARTS_WITHOUT_PROGRESS:
             raise UserError(f"This job has restarted {starts} times at step {step}. See `swinvit status {self.path}`.")
         remove_partials(self.path / "checkpoints")
-        for later in (c for c in checkpoints.list_checkpoints(self.path) if checkpoints.step_of(c) > step):
-            remove(later.with_suffix(".damaged"))
-            later.rename(later.with_suffix(".damaged"))
+        for checkpoint in checkpoints.list_checkpoints(self.path):
+            if checkpoints.step_of(checkpoint) > step:
+                aside = checkpoint.with_suffix(".damaged")
+                remove(aside)
+                checkpoint.rename(aside)
         kept = [record for record in read_records(self.metrics) if record["step"] <= step]
         write_text(self.metrics, "".join(json.dumps(record) + "\n" for record in kept))
         output = Output(self.path, RUN)
         output.clear_litter()
         with output.replacing() as new:
-            write_text(
-                new / RECIPE, yaml.safe_dump(without_credentials(recipe.model_dump(mode="json")), sort_keys=False)
-            )
+            settings = without_credentials(recipe.model_dump(mode="json"))
+            write_text(new / RECIPE, yaml.safe_dump(settings, sort_keys=False))
 
     def keep_code(self, codes: dict[str, UserCode]) -> None:
-        """`codes` are by the recipe's key that names each."""
+        """Copies the user's own files into the run. `codes` are by the recipe's key that names each."""
         for key, code in codes.items():
             for file, source in code.files.items():
-                beside = next(iter(code.files)).parent
-                with atomic(code_folder(self.path, key) / file.relative_to(beside)) as partial:
+                main_file = next(iter(code.files))
+                copy = code_folder(self.path, key) / file.relative_to(main_file.parent)
+                with atomic(copy) as partial:
                     partial.write_bytes(source)
 
     def prune(self, keep: int, is_awaited: Callable[[Path], bool]) -> None:
@@ -157,4 +184,6 @@ class RunFolder:
             except UserError:
                 continue  # what cannot be read is not ours to judge
             # Renamed first, so that a kill cannot leave half of one under its name.
-            remove(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}.partial")))
+            hidden = checkpoint.with_name(f".{checkpoint.name}.partial")
+            checkpoint.rename(hidden)
+            remove(hidden)
