@@ -43,7 +43,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class _Subset:
+class _PublishedSubset:
     classes: list[str]
     protocol: str
 
@@ -65,31 +65,38 @@ def _as_numbers_unless_named(dataset: Dataset, head: list[str]) -> Dataset:
     names = dataset.classes or []
     if not names:
         say("  Its labels are taken as the numbers of the head's classes, counted from 0.")
-    if not names or not all(map(str.isdecimal, names)) or set(names) <= set(head) or max(map(int, names)) >= len(head):
+        return dataset
+    if not all(name.isdecimal() for name in names):
+        return dataset
+    are_the_heads_names = set(names) <= set(head)
+    if are_the_heads_names or max(map(int, names)) >= len(head):
         return dataset
     say("  Its folders' numbers are taken as those of the head's classes, counted from 0.")
     return replace(dataset, classes=[head[int(name)] for name in names])
 
 
-def _published_subset(task: str, layout: Layout, dataset: Dataset) -> _Subset | None:
-    """ImageNet-A and R, known by their names or by having exactly their classes."""
+def _published_subset(task: str, layout: Layout, dataset: Dataset) -> _PublishedSubset | None:
+    """Recognises ImageNet-A and R, by their names or by their having exactly those classes."""
     own = synsets_for(dataset.class_names) or used_classes(dataset)
-    names = {layout.kind, variant_named(task), *map(variant_named, Path(dataset.name).parts[-2:])}
-    for variant in SUBSETS if are_synsets(own) else ():
+    if not are_synsets(own):
+        return None
+    last_folders = Path(dataset.name).parts[-2:]
+    names = {layout.kind, variant_named(task), *map(variant_named, last_folders)}
+    for variant in SUBSETS:
         published = subset_synsets(variant) or []
         if variant in names or set(own) == set(published):
             classes = published if set(own) <= set(published) else own
-            return _Subset(classes, f"{variant}: only the logits of its {len(classes)} classes count")
+            return _PublishedSubset(classes, f"{variant}: only the logits of its {len(classes)} classes count")
     return None
 
 
 def _test_rows(name: str, layout: Layout) -> np.ndarray | None:
-    """Of a published set whose test images are drawn. Other data is scored whole."""
+    """Returns the rows of a published set whose test images are drawn, and None for data that is scored whole."""
     return open_task(name, layout).test.rows if layout.train_per_class else None
 
 
 def evaluate(request: Evaluation) -> dict[str, Any]:
-    """Every image once, in fp32, prepared as the weights say."""
+    """Scores every image once, in fp32, prepared as the weights say."""
     ranks = join()
     ((name, address),) = names_and_addresses([request.data]).items()
     layout = ranks.leader_first(lambda: layout_of(name, address, request.fields))
@@ -101,26 +108,33 @@ def evaluate(request: Evaluation) -> dict[str, Any]:
     require_labels(dataset)
     require_real_classes(dataset, are_known=True)
 
-    model = with_value_range(load_model(request.weights, request.ema, request.model), request.value_range).to(
-        ranks.device
-    )
+    model = load_model(request.weights, request.ema, request.model)
+    model = with_value_range(model, request.value_range).to(ranks.device)
     head = _classes_of(model.card, request.classes, dataset.classes)
     dataset = _as_numbers_unless_named(dataset, head)
     test = Split.of(Reader(dataset), head, request.weights, _test_rows(name, layout))
     present = np.unique(test.labels[test.labels >= 0])
     subset = _published_subset(name, layout, dataset)
-    among, protocol = None, f"all {len(head):,} classes of the head count"
+    among: np.ndarray | None  # the classes whose logits count, if not all
     if request.own_classes_only:
-        among, protocol = present, f"only the logits of the data's {len(present)} classes count"
+        among = present
+        protocol = f"only the logits of the data's {len(present)} classes count"
     elif subset:
-        among, protocol = np.flatnonzero(np.isin(synsets_for(head) or head, subset.classes)), subset.protocol
-    elif len(present) < len(head):
-        say(f"  It has {len(present):,} of the head's {len(head):,} classes. --own-classes would ignore the others.")
+        among = np.flatnonzero(np.isin(synsets_for(head) or head, subset.classes))
+        protocol = subset.protocol
+    else:
+        among = None
+        protocol = f"all {len(head):,} classes of the head count"
+        if len(present) < len(head):
+            say(
+                f"  It has {len(present):,} of the head's {len(head):,} classes. --own-classes would ignore the others."
+            )
 
     clean = ranks.on_leader(lambda: clean_rows(test, model.card.origin, request.leaks))
     runner = Runner(model.card.preprocessing, ranks)
     predictions = runner.predict(model, test, among, with_scores=fits_average_precision(test, len(head)))
-    return score(predictions, test, head, request.real or layout.real, clean) | {
+    figures = score(predictions, test, head, request.real or layout.real, clean)
+    return figures | {
         "data": dataset.name,
         "weights": model.card.origin.weights,
         "protocol": protocol,

@@ -1,6 +1,7 @@
-"""What a task's name says about it. Imports nothing heavy."""
+"""What a task's name and size say about it. Imports nothing heavy."""
 
 import re
+from typing import Literal
 
 VTAB_GROUPS = {
     "natural": ["caltech101", "cifar100", "dtd", "flowers102", "pets", "sun397", "svhn"],
@@ -22,6 +23,14 @@ NO_FLIP = {"dspritesloc", "dspritesori", "smallnorbazi"}
 NO_CROP = {"clevrcount", "clevrdist", "dmlab", "kitti", "dspritesloc"}
 SCORED_PER_CLASS = {"pets", "flowers102", "caltech101"}  # outside VTAB, which is top-1 throughout
 
+# The training images from which Kolesnikov et al. (2020) call a task medium, and large.
+MEDIUM_TASK_IMAGES = 20_000
+LARGE_TASK_IMAGES = 500_000
+SizeClass = Literal["small", "medium", "large"]
+
+_HELD_OUT_BY_NAME = {"imagenet": 0.01, "cifar10": 0.02, "cifar100": 0.02, "pets": 0.1, "flowers102": 0.1}
+_HELD_OUT_BY_SIZE: dict[SizeClass, float] = {"small": 0.1, "medium": 0.02, "large": 0.01}
+
 _SPELLINGS = {
     "pets": r"(oxford)?(iiit)?pets?",
     "flowers102": r"(oxford)?flowers(102)?",
@@ -41,10 +50,20 @@ _SPELLINGS = {
 
 def canonical(name: str) -> str:
     plain = re.sub(r"[^a-z0-9]", "", name.lower()).removeprefix("vtab")
-    return next((known for known, pattern in _SPELLINGS.items() if re.fullmatch(pattern, plain)), plain)
+    for known, pattern in _SPELLINGS.items():
+        if re.fullmatch(pattern, plain):
+            return known
+    return plain
+
+
+def size_class(images: int) -> SizeClass:
+    if images < MEDIUM_TASK_IMAGES:
+        return "small"
+    if images < LARGE_TASK_IMAGES:
+        return "medium"
+    return "large"
 
 
 def held_out_share(name: str, images: int) -> float:
-    """The ViT paper's, and for other tasks that of its task nearest in size."""
-    known = {"imagenet": 0.01, "cifar10": 0.02, "cifar100": 0.02, "pets": 0.1, "flowers102": 0.1}
-    return known.get(canonical(name), 0.1 if images < 20_000 else 0.02 if images < 500_000 else 0.01)
+    """Returns the ViT paper's share for validation, and for other tasks that of its task nearest in size."""
+    return _HELD_OUT_BY_NAME.get(canonical(name), _HELD_OUT_BY_SIZE[size_class(images)])

@@ -15,7 +15,7 @@ PROTOCOLS = (*FROZEN, "finetune", "vtab")
 
 class Options(Section):
     rule: Literal["vit", "bit", "swin"] = "vit"
-    seeds: PositiveInt | None = None  # 3 on frozen features and 1 for fine-tuning
+    seeds: PositiveInt | None = None
     shots: list[PositiveInt] = [1, 5, 10, 25]  # noqa: RUF012
     lr: list[PositiveFloat] = []  # noqa: RUF012
     set: list[str] = []  # noqa: RUF012
@@ -24,6 +24,14 @@ class Options(Section):
     ema: bool = False
     model: str | None = None  # the user's own, as file.py:Name
     value_range: ValueRange | None = None
+
+    @property
+    def frozen_seeds(self) -> int:
+        return self.seeds or 3
+
+    @property
+    def finetuning_seeds(self) -> int:
+        return self.seeds or 1
 
 
 def options_from(given: dict[str, Any], source: str) -> Options:

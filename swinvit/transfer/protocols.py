@@ -2,85 +2,54 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from swinvit.console import warn
-from swinvit.data.sampling.splits import Split
 from swinvit.errors import UserError
 from swinvit.models.encoder import Encoder
 from swinvit.models.formats.weights import load_model, with_value_range
-from swinvit.parallel.inference import Predictions, Runner
+from swinvit.parallel.inference import Runner
 from swinvit.parallel.ranks import join
 from swinvit.parallel.tf32 import products_in, transfer_precision
 from swinvit.processes import ArrayTask, StopSignals
 from swinvit.recipe.loading import settings_of
 from swinvit.runs.identity import training_settings
-from swinvit.transfer import probes
 from swinvit.transfer.features import Features
 from swinvit.transfer.finetune import Finetuning
+from swinvit.transfer.frozen import frozen_trials
 from swinvit.transfer.metrics import MAP, TOP1
 from swinvit.transfer.options import FROZEN, Options
-from swinvit.transfer.results import FEATURES, Entry, ResultsFile, data_of
+from swinvit.transfer.results import FEATURES, Entry, ResultsFile, Trial, data_of
 from swinvit.transfer.scoring import clean_rows, score
 from swinvit.transfer.spread import spread
 from swinvit.transfer.tasks import Task, announce_task, as_vtab, open_tasks
 
-Outcome = tuple[str, list[Predictions], dict[str, Any]]  # the setting, each seed's predictions, and details
 
-
-def _frozen(protocol: str, task: Task, features: Features, options: Options) -> Iterator[Outcome]:
-    def pair(split: Split) -> tuple[Tensor, Tensor]:
-        values = features.of(split)
-        return values, torch.from_numpy(split.labels).to(values.device)
-
-    def top(classifier: probes.Classifier) -> Predictions:
-        return probes.predict(classifier, test, classes, with_scores=task.metric == MAP)
-
-    test, classes, seeds = features.of(task.test), len(task.classes), range(options.seeds or 3)
-    if protocol == "knn":
-        yield f"k={probes.NEIGHBOURS}", [top(probes.nearest_neighbours(*pair(task.pool), classes))], {}
-    elif protocol == "linear":
-        train, val = pair(task.train), pair(task.val)
-        heads, rates = zip(*(probes.linear(*train, classes, *val, seed, task.metric == MAP) for seed in seeds))
-        yield "", list(map(top, heads)), {"lr": rates}
-    else:
-        labels = task.pool.labels
-        fewest = np.unique(labels[labels >= 0], return_counts=True)[1].min()
-        if beyond := [shots for shots in options.shots if shots > fewest]:
-            warn(f"A class of {task.name} has only {fewest} training images, so it has no {beyond}-shot result.")
-        chosen = {
-            shots: [probes.support(labels, shots, seed) for seed in seeds] for shots in options.shots if shots <= fewest
-        }
-        needed = np.unique(np.concatenate([np.empty(0, int), *(rows for each in chosen.values() for rows in each)]))
-        values, targets = pair(task.pool.take(needed))
-        for shots, supports in chosen.items():
-            picks = [torch.from_numpy(needed.searchsorted(rows)) for rows in supports]
-            yield f"{shots}-shot", [top(probes.ridge(values[at], targets[at], classes)) for at in picks], {}
-
-
-def _entry(task: Task, protocol: str, outcome: Outcome, clean: np.ndarray | None) -> Entry:
-    setting, tops, details = outcome
-    seeds = [score(top, task.test, task.classes, task.layout.real, clean) for top in tops]
+def _entry(task: Task, protocol: str, trial: Trial, clean: np.ndarray | None) -> Entry:
+    seeds = [score(predictions, task.test, task.classes, task.layout.real, clean) for predictions in trial.predictions]
     metric = TOP1 if protocol == "vtab" and task.metric != MAP else task.metric
+    clean_spread = None
+    if clean is not None and clean.any():
+        clean_spread = spread([figures["clean"] for figures in seeds], metric)
     return {
         "task": task.name,
         "protocol": protocol,
-        "setting": setting,
+        "setting": trial.setting,
         "metric": metric,
         **spread(seeds, metric),
-        "clean": spread([each["clean"] for each in seeds], metric) if clean is not None and clean.any() else None,
+        "clean": clean_spread,
         "seeds": seeds,
-        **details,
+        **trial.details,
     }
 
 
 @dataclass
 class Transfer:
+    """The evaluation of one set of weights on some tasks. Making one opens them all, and reserves the folder `out`."""
+
     weights: str
     specs: Sequence[str]
     out: Path
@@ -94,9 +63,8 @@ class Transfer:
         self.tasks = self.ranks.leader_first(lambda: open_tasks(self.specs))
         for task in self.tasks:
             announce_task(task)
-        self.model: Encoder = with_value_range(
-            load_model(self.weights, self.options.ema, self.options.model), self.options.value_range
-        )
+        model = load_model(self.weights, self.options.ema, self.options.model)
+        self.model: Encoder = with_value_range(model, self.options.value_range)
         self.file.read(self.model.card)  # refuses another's folder now, and not after the work
         self.clean = self.ranks.on_leader(self._find_clean_rows)
         self.data = self.ranks.on_leader(lambda: {task.name: data_of(task) for task in self.tasks})
@@ -111,17 +79,19 @@ class Transfer:
             raise UserError("To fine-tune the moving average, first write it out with `swinvit export --ema`.")
         rule = "vtab" if protocol == "vtab" else options.rule
         tasks = map(as_vtab, self.tasks) if protocol == "vtab" else self.tasks
-        return [Finetuning.of(t, self.model.card, rule, options, self.out, self.signals) for t in tasks]
+        return [Finetuning.of(task, self.model.card, rule, options, self.out, self.signals) for task in tasks]
 
-    def run_share(self, protocol: str, stage: str, task: ArrayTask) -> None:
-        """One array task's share of the runs that choose the rate ("sweep"), or of those that follow ("final")."""
-        jobs = self._finetunings(protocol)
+    def run_share(self, protocol: str, stage: str, array_task: ArrayTask) -> None:
+        """Does an array task's share of the runs that choose the rate ("sweep"), or of those that follow ("final")."""
+        finetunings = self._finetunings(protocol)
         if stage == "sweep":
-            for job, lr in task.share([(each, lr) for each in jobs if each.rates[1:] for lr in each.rates]):
-                job.validate(lr)
+            sweep_runs = [(finetuning, lr) for finetuning in finetunings for lr in finetuning.rates_to_compare]
+            for finetuning, lr in array_task.share(sweep_runs):
+                finetuning.validate(lr)
         else:
-            for job, seed in task.share([(job, seed) for job in jobs for seed in range(self.options.seeds or 1)]):
-                job.final(seed)
+            final_runs = list(product(finetunings, range(self.options.finetuning_seeds)))
+            for finetuning, seed in array_task.share(final_runs):
+                finetuning.final(seed)
 
     def _frozen_entries(self, protocol: str) -> Iterator[Entry]:
         runner = Runner(self.model.card.preprocessing, self.ranks, precision=transfer_precision(self.ranks.device))
@@ -129,29 +99,44 @@ class Transfer:
         details = {"preprocessing": runner.inputs.to_json(), "precision": runner.precision}
         for task in self.tasks:
             with products_in(runner.precision):
-                outcomes = list(_frozen(protocol, task, features, self.options))
-            for outcome in outcomes:
-                yield _entry(task, protocol, outcome, self.clean[task.name]) | details
+                trials = frozen_trials(protocol, task, features, self.options)
+            for trial in trials:
+                yield _entry(task, protocol, trial, self.clean[task.name]) | details
 
-    def _entries(self, protocol: str) -> Iterator[Entry]:
-        if protocol in FROZEN:
-            yield from self._frozen_entries(protocol)
-            return
-        self.model.cpu()
-        for job in self._finetunings(protocol):
-            settings = training_settings(settings_of(job.recipe)) | {"train.batch_size": job.batch_size(job.task.pool)}
-            details = job.sweep() | {"runs": str(job.folder), "overrides": self.options.set}
-            details["recipe"] = settings | {"optim.lr": details["lr"]}
-            rule = ("" if protocol == "vtab" else self.options.rule) + (" (modified)" if self.options.set else "")
-            finals = [job.final(seed) for seed in range(self.options.seeds or 1)]
-            details["precision"] = " and ".join(sorted({final.precision for final in finals}))
-            outcome = rule.strip(), [final.predictions for final in finals], details
-            yield _entry(job.task, protocol, outcome, self.clean[job.task.name])
+    def _finetuning_trial(self, protocol: str, finetuning: Finetuning) -> Trial:
+        choice = finetuning.sweep()
+        finals = [finetuning.final(seed) for seed in range(self.options.finetuning_seeds)]
+        settings = training_settings(settings_of(finetuning.recipe))
+        settings["train.batch_size"] = finetuning.batch_size(finetuning.task.pool)
+        settings["optim.lr"] = choice.lr
+        details = {
+            "lr": choice.lr,
+            "held_out_top1": choice.held_out_scores,
+            "runs": str(finetuning.folder),
+            "overrides": self.options.set,
+            "recipe": settings,
+            "precision": " and ".join(sorted({final.precision for final in finals})),
+        }
+        words: list[str] = [] if protocol == "vtab" else [self.options.rule]
+        if self.options.set:
+            words.append("(modified)")
+        return Trial(" ".join(words), [final.predictions for final in finals], details)
+
+    def _finetuning_entries(self, protocol: str) -> Iterator[Entry]:
+        self.model.cpu()  # each run loads its own copy
+        for finetuning in self._finetunings(protocol):
+            task = finetuning.task
+            yield _entry(task, protocol, self._finetuning_trial(protocol, finetuning), self.clean[task.name])
 
     def run(self, protocols: Sequence[str]) -> dict[str, Any]:
-        """What results.json will hold: these results, and any others of the same weights that still apply."""
+        """Returns what results.json will hold: these results, and any others of the same weights that still apply."""
         self.ranks.on_leader(self.file.output.clear_litter)
-        entries = [entry for protocol in protocols for entry in self._entries(protocol)]
+        entries: list[Entry] = []
+        for protocol in protocols:
+            if protocol in FROZEN:
+                entries += self._frozen_entries(protocol)
+            else:
+                entries += self._finetuning_entries(protocol)
         entries = [entry | self.data[entry["task"]] for entry in entries]
         return self.ranks.on_leader(lambda: self.file.merged(self.model.card, entries, self.tasks))
 

@@ -1,5 +1,6 @@
 """From predictions to figures, on the full test set and on the part of it that pretraining never saw."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +17,39 @@ from swinvit.files import digest, read_json
 from swinvit.parallel.inference import Predictions
 from swinvit.runs.provenance import Origin
 from swinvit.transfer.metrics import figures_of
-from swinvit.transfer.tasks import real_labels
+
+IMAGENET_CLASSES = 1000
+LAST_UNSEALED_VERSION = 1  # of dedup's summary
 
 
 def _left_out_the_same(origin: Origin, summary: dict[str, Any]) -> bool:
-    """Whether the weights were trained without just those samples that this scan has found."""
+    """Returns whether the weights were trained without just those samples that this scan has found."""
     left_out = origin.exclusion_digest
     return left_out is not None and left_out == summary.get("exclusion_digest") and not origin.other_data
+
+
+def _is_about_other_images(summary: dict[str, Any], origin: Origin) -> bool:
+    """A fact that either side lacks proves no difference."""
+    facts = {"data_fingerprint": origin.data_fingerprint, "data_contents": origin.data_contents}
+    for fact, trained_on in facts.items():
+        scanned = summary.get(fact)
+        if trained_on is not None and scanned is not None and trained_on != scanned:
+            return True
+    return False
 
 
 def _leaked_rows(dataset: Dataset, origin: Origin, leaks: Path) -> list[int]:
     path = leaks / "summary.json" if leaks.is_dir() else leaks.with_name("summary.json")
     summary = read_json(path, SUMMARY_VERSION)
-    if summary["version"] > 1 and summary.pop("seal", None) != digest(summary):
-        raise UserError(f"{path} has been edited, so it proves nothing. Run `swinvit dedup` again.")
-    for fact in ("data_fingerprint", "data_contents"):
-        if len({getattr(origin, fact), summary.get(fact)} - {None}) > 1 and not origin.other_data:
-            raise UserError(
-                f"{path} is about other images, in {summary['data']}, than the weights were trained on, in "
-                f"{origin.data}. Run dedup on those."
-            )
+    if summary["version"] > LAST_UNSEALED_VERSION:
+        seal = summary.pop("seal", None)  # a digest of all the rest
+        if seal != digest(summary):
+            raise UserError(f"{path} has been edited, so it proves nothing. Run `swinvit dedup` again.")
+    if _is_about_other_images(summary, origin) and not origin.other_data:
+        raise UserError(
+            f"{path} is about other images, in {summary['data']}, than the weights were trained on, in "
+            f"{origin.data}. Run dedup on those."
+        )
     if summary["version"] < SUMMARY_VERSION:
         warn(f"{path} is from an earlier version, which missed copies of plain images. Run `swinvit dedup` again.")
     for found in summary["test_sets"]:
@@ -52,7 +66,24 @@ def clean_rows(test: Split, origin: Origin, leaks: Path | None) -> np.ndarray | 
         is_same = guarded.fingerprint == dataset.fingerprint and guarded.whole
         if is_same and guarded.contents == contents_of(dataset):
             return np.ones(len(test), bool)
-    return None if leaks is None else ~np.isin(test.rows, _leaked_rows(dataset, origin, leaks))
+    if leaks is None:
+        return None
+    return ~np.isin(test.rows, _leaked_rows(dataset, origin, leaks))
+
+
+def _real_labels(path: Path, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """Returns ReaL's labels (Beyer et al., 2020) for each row, padded with -1. They are listed in file-name order."""
+    listed = read_json(path)
+    labels = []
+    for row in rows.tolist():
+        match = re.search(r"val_(\d{8})", dataset.keys[row])
+        if not match or not 1 <= int(match[1]) <= len(listed):
+            raise UserError(
+                f"{path} goes by ImageNet's file names, and {dataset.keys[row]} is not one. Keep those names."
+            )
+        labels.append(listed[int(match[1]) - 1])
+    width = max(1, *map(len, labels))
+    return np.array([own + [-1] * (width - len(own)) for own in labels])
 
 
 def score(
@@ -60,11 +91,11 @@ def score(
 ) -> dict[str, Any]:
     real = None
     if real_file:
-        if len(classes) != 1000 or (are_synsets(classes) and classes != sorted(classes)):
+        if len(classes) != IMAGENET_CLASSES or (are_synsets(classes) and classes != sorted(classes)):
             raise UserError(
                 f"{real_file} needs ImageNet's 1,000 classes in their usual order. Move it away to go without."
             )
-        real = real_labels(real_file, test.reader.dataset, test.rows)
+        real = _real_labels(real_file, test.reader.dataset, test.rows)
     figures = figures_of(predictions, test.labels, real)
     if clean is not None:
         clean_real = None if real is None else real[clean]

@@ -9,5 +9,5 @@ def spread(seeds: list[dict[str, Any]], metric: str, count: str = "n") -> dict[s
     return {
         "n": seeds[0][count],
         "mean": statistics.fmean(values),
-        "std": statistics.stdev(values) if values[1:] else None,
+        "std": statistics.stdev(values) if len(values) > 1 else None,
     }

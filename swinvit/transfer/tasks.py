@@ -26,25 +26,14 @@ from swinvit.data.sources.opening import open_source
 from swinvit.data.sources.understanding import announce, require_no_doubt, require_real_classes
 from swinvit.data.split_names import role_of
 from swinvit.errors import UserError
-from swinvit.files import checksum, digest, read_json
+from swinvit.files import checksum, digest
 from swinvit.transfer.downloads import download_task
 from swinvit.transfer.metrics import MAP, MEAN_PER_CLASS, TOP1, fits_average_precision
 from swinvit.transfer.names import SCORED_PER_CLASS, canonical, held_out_share
 
-UNSPLIT_TEST_SHARE = 0.2
-
-
-def real_labels(path: Path, dataset: Dataset, rows: np.ndarray) -> np.ndarray:
-    """ReaL's labels (Beyer et al., 2020) for each row, padded with -1. They are listed in file-name order."""
-    listed, labels = read_json(path), []
-    for row in rows.tolist():
-        if not (match := re.search(r"val_(\d{8})", dataset.keys[row])) or not 0 < int(match[1]) <= len(listed):
-            raise UserError(
-                f"{path} goes by ImageNet's file names, and {dataset.keys[row]} is not one. Keep those names."
-            )
-        labels.append(listed[int(match[1]) - 1])
-    width = max(1, *map(len, labels))
-    return np.array([[*row, *[-1] * (width - len(row))] for row in labels])
+UNSPLIT_TEST_SHARE = 0.2  # of data that comes without a test split
+VTAB_IMAGES = 1000  # that VTAB-1k allows a task
+VTAB_TRAIN_IMAGES = 800  # of those. The rest choose hyper-parameters
 
 
 @dataclass(frozen=True)
@@ -63,13 +52,16 @@ class Task:
             return MAP
         if self.layout.vtab:
             return TOP1
-        return self.layout.metric or (MEAN_PER_CLASS if canonical(self.name) in SCORED_PER_CLASS else TOP1)
+        if self.layout.metric:
+            return self.layout.metric
+        return MEAN_PER_CLASS if canonical(self.name) in SCORED_PER_CLASS else TOP1
 
     @cached_property
     def version(self) -> str:
-        """Changes with any image or label of any split. The name counts too, since rules go by it."""
+        """This changes with any image or label of any split. The name counts too, since rules go by it."""
         real = checksum(self.layout.real) if self.layout.real else None
-        return digest(self.name, self.classes, real, [split_version(each) for each in (self.pool, self.val, self.test)])
+        splits = [split_version(split) for split in (self.pool, self.val, self.test)]
+        return digest(self.name, self.classes, real, splits)
 
 
 def split_version(split: Split) -> str:
@@ -81,10 +73,13 @@ def _name_and_address(spec: str) -> tuple[str, str]:
     if equals and re.fullmatch(r"[^/:]+", name) and not os.path.exists(spec):
         return name, address
     if parts := explicit_parts(spec):
-        return Path(describe(next(iter(parts.values())))).absolute().parent.name or "task", spec
+        first_part = next(iter(parts.values()))
+        folder = Path(describe(first_part)).absolute().parent
+        return folder.name or "task", spec
     path = Path(describe(spec).rstrip("/"))
-    generic = role_of(path.stem) in ("test", "val") and path.parent.name
-    return f"{path.parent.name}-{path.stem}" if generic else path.name, spec
+    if role_of(path.stem) in ("test", "val") and path.parent.name:
+        return f"{path.parent.name}-{path.stem}", spec  # "test" alone would not say which task it is
+    return path.name, spec
 
 
 def names_and_addresses(specs: Sequence[str]) -> dict[str, str]:
@@ -98,11 +93,13 @@ def names_and_addresses(specs: Sequence[str]) -> dict[str, str]:
 
 
 def layout_of(name: str, address: str, fields: Fields = Fields()) -> Layout:
-    return find_layout(str(download_task(canonical(name))) if address == "download" else address, fields)
+    if address == "download":
+        address = str(download_task(canonical(name)))
+    return find_layout(address, fields)
 
 
 def _rows_among(pool: Dataset, val: Dataset) -> np.ndarray:
-    """Where the validation split names images of the pool, their rows."""
+    """Returns the rows of the pool whose files the validation split names too."""
     if pool.files is None or val.files is None:
         return np.empty(0, np.int64)
     wanted = set(val.files)
@@ -110,11 +107,11 @@ def _rows_among(pool: Dataset, val: Dataset) -> np.ndarray:
 
 
 def _drawn_split(dataset: Dataset, rows: np.ndarray, per_class: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """The training and test rows of data that comes without a split."""
+    """Returns the training and test rows of data that comes without a split."""
     if per_class is None:
         return split_off(dataset, rows, UNSPLIT_TEST_SHARE, seed=0)
     labels = dataset.samples["label"][rows]
-    quotas = np.minimum(per_class, np.bincount(labels) - 1).clip(1)
+    quotas = np.minimum(per_class, np.bincount(labels) - 1).clip(1)  # a class of two or more keeps a test image
     for_training = lowest_in_class(labels, hashes(key(0, "train"), rows), quotas)
     return rows[for_training], rows[~for_training]
 
@@ -126,29 +123,38 @@ def _open_pool(name: str, layout: Layout) -> Dataset:
 
 
 def split_task(name: str, layout: Layout, pool: Dataset) -> Task:
-    """With no judgement of whether its classes make sense."""
-    reader = Reader(pool)
-    dataset, rows = reader.dataset, usable_rows(reader.dataset)
-    tested = Reader(open_source(layout.test)) if layout.test else reader
-    most_labels = max(len(each.dataset.class_counts) for each in (reader, tested))
-    classes = dataset.classes or list(map(str, range(most_labels)))
+    """Makes the task's splits, with no judgement of whether its classes make sense."""
+    pool_reader = Reader(pool)
+    dataset = pool_reader.dataset
+    rows = usable_rows(dataset)
+    test_reader = Reader(open_source(layout.test)) if layout.test else pool_reader
+    class_count = max(len(dataset.class_counts), len(test_reader.dataset.class_counts))
+    classes = dataset.classes or [str(label) for label in range(class_count)]
 
-    def split(of: Reader, rows: np.ndarray | None = None) -> Split:
-        return Split.of(of, classes, f"the training split of {name}", rows)
+    def split(reader: Reader, rows: np.ndarray | None = None) -> Split:
+        return Split.of(reader, classes, f"the training split of {name}", rows)
 
-    split(reader, rows[:0])  # refuses missing labels before they are used
+    split(pool_reader, rows[:0])  # refuses missing labels before they are used
     test_rows = None
     if layout.test is None:
         rows, test_rows = _drawn_split(dataset, rows, layout.train_per_class)
     if layout.val is None:
         train_rows, val_rows = split_off(dataset, rows, held_out_share(name, len(rows)), seed=1)
-        val = split(reader, val_rows)
+        val = split(pool_reader, val_rows)
     else:
-        apart = open_source(layout.val)
-        among = _rows_among(dataset, apart)
-        train_rows = np.setdiff1d(rows, among)
-        val = split(reader, among) if len(among) else split(Reader(apart))
-    return Task(name, layout, classes, split(reader, rows), split(reader, train_rows), val, split(tested, test_rows))
+        val_dataset = open_source(layout.val)
+        val_rows = _rows_among(dataset, val_dataset)
+        train_rows = np.setdiff1d(rows, val_rows)
+        val = split(pool_reader, val_rows) if len(val_rows) else split(Reader(val_dataset))
+    return Task(
+        name,
+        layout,
+        classes,
+        pool=split(pool_reader, rows),
+        train=split(pool_reader, train_rows),
+        val=val,
+        test=split(test_reader, test_rows),
+    )
 
 
 def open_task(name: str, layout: Layout) -> Task:
@@ -171,7 +177,7 @@ def open_tasks(specs: Sequence[str]) -> list[Task]:
 
 
 def announce_task(task: Task) -> None:
-    """What has been understood of it, before any work."""
+    """Says what has been understood of it, before any work."""
     splits = {"Training": task.pool, "Validation": task.val, "Test": task.test}
     say(f"Task {task.name}: {task.layout.kind}, scored by {task.metric}.")
     for title, split in splits.items():
@@ -183,9 +189,13 @@ def announce_task(task: Task) -> None:
 
 
 def as_vtab(task: Task) -> Task:
-    """A seeded 800 and 200 of the training images, for a task that does not come with VTAB's lists."""
-    if task.layout.vtab or len(task.pool) <= 1000:
+    """Draws VTAB's numbers of training images with a fixed seed, for a task that does not come with VTAB's lists."""
+    if task.layout.vtab or len(task.pool) <= VTAB_IMAGES:
         return task
-    chosen = np.argsort(hashes(key(0, "vtab"), task.pool.rows))[:1000]
-    pool, train, val = (task.pool.take(np.sort(part)) for part in (chosen, chosen[:800], chosen[800:]))
-    return replace(task, pool=pool, train=train, val=val)
+    chosen = np.argsort(hashes(key(0, "vtab"), task.pool.rows))[:VTAB_IMAGES]
+    return replace(
+        task,
+        pool=task.pool.take(np.sort(chosen)),
+        train=task.pool.take(np.sort(chosen[:VTAB_TRAIN_IMAGES])),
+        val=task.pool.take(np.sort(chosen[VTAB_TRAIN_IMAGES:])),
+    )
