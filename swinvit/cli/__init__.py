@@ -30,23 +30,31 @@ for module in (data, training, evaluation, checking):
     app.add_typer(module.commands)
 
 
+def _in_plain_words(error: Exception) -> Exception:
+    """Returns a UserError or RunFailure for a failure that is no fault in the code, and otherwise the error itself."""
+    if isinstance(error, UserError | RunFailure):
+        return error
+    if of_the_disk := explain(error):
+        return of_the_disk
+    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
+        return UserError(f"cannot use {error.filename}: {error.strerror}. Check the path.")
+    if isinstance(error, RuntimeError) and LOST_RANK.search(str(error)):
+        return RunFailure("Another rank has ended. Its own message says why, unless it was killed.")
+    return error
+
+
 def _report(error: Exception) -> int:
     """Tells the user what went wrong, and returns the exit status."""
-    if not isinstance(error, UserError | RunFailure):
-        error = explain(error) or error
-    if isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError):
-        error = UserError(f"cannot use {error.filename}: {error.strerror}. Check the path.")
-    if isinstance(error, RuntimeError) and LOST_RANK.search(str(error)):
-        error = RunFailure("Another rank has ended. Its own message says why, unless it was killed.")
-    if not isinstance(error, UserError | RunFailure):
-        from swinvit.user_code import line_in_user_code
+    error = _in_plain_words(error)
+    if isinstance(error, UserError | RunFailure):
+        say(f"Error: {error}", every_rank=True)
+        return exit_status(error)
+    from swinvit.user_code import line_in_user_code
 
-        traceback.print_exception(error)
-        if line := line_in_user_code(error):
-            say(f"Error: {type(error).__name__} in your code, at {line}", every_rank=True)
-        return 1
-    say(f"Error: {error}", every_rank=True)
-    return exit_status(error)
+    traceback.print_exception(error)
+    if line := line_in_user_code(error):
+        say(f"Error: {type(error).__name__} in your code, at {line}", every_rank=True)
+    return 1
 
 
 @app.callback()
@@ -59,7 +67,8 @@ def _before_any_command(context: typer.Context) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    sys.argv[1:] = sys.argv[1:] if arguments is None else arguments
+    if arguments is not None:
+        sys.argv[1:] = arguments  # from which `on_ranks` starts the same command again
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, at every step
     status = 0
     try:

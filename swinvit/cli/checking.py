@@ -25,4 +25,5 @@ def gpu_check(
 
     check_names(parts or [])
     on_ranks(procs or torch.cuda.device_count())
-    raise typer.Exit(0 if run_check(parts or [], out) else 1)
+    has_passed = run_check(parts or [], out)
+    raise typer.Exit(0 if has_passed else 1)

@@ -41,13 +41,18 @@ Part = Annotated[
 ]
 
 
-def show(facts: Any, as_json: bool, lines: list[str] | None = None) -> None:
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(facts, indent=1) if as_json else "\n".join(lines or aligned(facts)))
+def show(facts: dict[str, Any], as_json: bool, lines: list[str] | None = None) -> None:
+    """Prints a command's result on rank 0. For a person that is `lines`, or else a line for each fact."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if as_json:
+        print(json.dumps(facts, indent=1))
+    else:
+        print("\n".join(lines or aligned(facts)))
 
 
 def aligned(facts: dict[str, Any]) -> list[str]:
-    """`name  value` lines, leaving out what is empty."""
+    """Returns `name  value` lines, leaving out what is empty."""
     shown = {name.replace("_", " "): value for name, value in facts.items() if value not in (None, [], {})}
     width = max(map(len, shown), default=0)
     return [f"{name:{width}}  {_text(value, width + 2)}" for name, value in shown.items()]
@@ -60,7 +65,11 @@ def _text(value: Any, indent: int) -> str:
         return ("\n" + " " * indent).join(_text(item, indent) for item in value)
     if isinstance(value, bool | str):
         return str(value)
-    return f"{value:,}" if isinstance(value, int) else f"{value:,.0f}" if 1000 <= value < 1e12 else f"{value:.4g}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if 1000 <= value < 1e12:  # easier to read in full than with an exponent
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
 
 
 def on_ranks(procs: int) -> None:
@@ -72,9 +81,18 @@ def on_ranks(procs: int) -> None:
 
 
 def table(rows: list[dict[str, Any]]) -> list[str]:
-    cells = [list(rows[0]), *([_text(value, 0) for value in row.values()] for row in rows)] if rows else []
+    """Returns the lines of a table whose headings are the first row's keys."""
+    if not rows:
+        return []
+    cells = [list(rows[0])]
+    for row in rows:
+        cells.append([_text(value, indent=0) for value in row.values()])
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in cells]
+    lines = []
+    for texts in cells:
+        padded = [text.ljust(width) for text, width in zip(texts, widths)]
+        lines.append("  ".join(padded).rstrip())
+    return lines
 
 
 def on_leader(work: Callable[[], T]) -> T:
@@ -87,7 +105,7 @@ def on_leader(work: Callable[[], T]) -> T:
 
 @cache
 def catch_stop_signals() -> "StopSignals":
-    """Called before the slow imports, so that an early signal is not fatal."""
+    """Starts noting stop signals. Call it before the slow imports, so that an early signal is not fatal."""
     from swinvit.processes import StopSignals
 
     signals = StopSignals()

@@ -1,7 +1,7 @@
 """pack, index, audit and dedup."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,7 +17,7 @@ Patience = Annotated[
 ]
 
 
-def _or_default(patience_minutes: float | None) -> float:
+def _patience_or_default(patience_minutes: float | None) -> float:
     from swinvit.data.remote.download import PATIENCE_MINUTES
 
     return PATIENCE_MINUTES if patience_minutes is None else patience_minutes
@@ -68,7 +68,7 @@ def pack(
         exclude=[str(path.absolute()) for path in exclude] if exclude else None,
     )
     task = ArrayTask.parse(part) if part else None
-    packing.pack(source, out, options, stage, task, _or_default(patience_minutes))
+    packing.pack(source, out, options, stage, task, _patience_or_default(patience_minutes))
     if stage:
         say(f"This share of `{stage}` is done. After the last stage, run the command without --stage and --part.")
 
@@ -94,7 +94,7 @@ def index(
 
     task = ArrayTask.parse(part) if part else None
     fields = Fields(image_field, label_field, caption_field)
-    if facts := index_source(shards, out, fields, classes, task, _or_default(patience_minutes)):
+    if facts := index_source(shards, out, fields, classes, task, _patience_or_default(patience_minutes)):
         show(facts, as_json)
 
 
@@ -116,13 +116,28 @@ def audit(
     from swinvit.recipe.loading import load_recipe
 
     loaded = load_recipe(recipe, overrides or [])
-    named = loaded.data
     fields = Fields(
-        image_field or named.image_field, label_field or named.label_field, caption_field or named.caption_field
+        image_field or loaded.data.image_field,
+        label_field or loaded.data.label_field,
+        caption_field or loaded.data.caption_field,
     )
     facts = audit_data(data, batch_size, fields, sheet, loaded)
     show(facts, as_json)
     raise typer.Exit(1 if facts["damage"] else 0)
+
+
+def _dedup_lines(summary: dict[str, Any], out: Path) -> list[str]:
+    columns = ("name", "images", "leaked", "pairs", "exact_only", "false_matches_expected_at_most")
+    tests = summary["test_sets"]
+    lines = table([{name: test[name] for name in columns} for test in tests])
+    if any(test["exact_only"] for test in tests):
+        lines.append("The exact_only images are too plain for edited copies to be found. Identical ones are.")
+    if summary["overruled"]:
+        lines.append(f"{summary['overruled']:,} pairs do not count, as {out / 'overruled.csv'} says.")
+    lines.append(
+        f"Excluded {summary['excluded']:,} of {summary['images']:,}. Train with data.exclude={out / 'exclude.txt'}"
+    )
+    return lines
 
 
 @commands.command()
@@ -150,13 +165,4 @@ def dedup(
     task = ArrayTask.parse(part) if part else None
     fields = Fields(image_field, label_field, caption_field)
     if summary := deduplicate(data, fields, against or [], within, drop or [], out, task):
-        columns = ("name", "images", "leaked", "pairs", "exact_only", "false_matches_expected_at_most")
-        lines = table([{name: test[name] for name in columns} for test in summary["test_sets"]])
-        if any(test["exact_only"] for test in summary["test_sets"]):
-            lines.append("The exact_only images are too plain for edited copies to be found. Identical ones are.")
-        if summary["overruled"]:
-            lines.append(f"{summary['overruled']:,} pairs do not count, as {out / 'overruled.csv'} says.")
-        lines.append(
-            f"Excluded {summary['excluded']:,} of {summary['images']:,}. Train with data.exclude={out / 'exclude.txt'}"
-        )
-        show(summary, as_json, lines)
+        show(summary, as_json, _dedup_lines(summary, out))

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -24,9 +24,12 @@ from swinvit.cli.common import (
 )
 from swinvit.errors import UserError, nearest
 
+SLURM_POLL_SECONDS = 30  # each poll calls squeue, which the whole cluster shares
+LOCAL_POLL_SECONDS = 0.5
+
 commands = typer.Typer()
 Leaks = Annotated[Path | None, typer.Option(help="dedup's folder, for accuracy on the test images that did not leak.")]
-Stage = Annotated[Literal["sweep", "final"] | None, typer.Option(help="With --part: which fine-tuning runs.")]
+FinetuningStage = Annotated[Literal["sweep", "final"] | None, typer.Option(help="With --part: which fine-tuning runs.")]
 Out = Annotated[Path, typer.Option(help="The folder to write.")]
 
 
@@ -56,11 +59,35 @@ def evaluate(
     from swinvit.transfer.evaluation import Evaluation, evaluate
     from swinvit.transfer.options import options_from
 
-    options_from({"value_range": value_range}, "Option")
-    fields = Fields(image_field, label_field)
-    show(
-        evaluate(Evaluation(weights, data, classes, real, leaks, ema, own_classes, value_range, fields, model)), as_json
+    options_from({"value_range": value_range}, "Option")  # refuses a bad range
+    request = Evaluation(
+        weights,
+        data,
+        classes=classes,
+        real=real,
+        leaks=leaks,
+        ema=ema,
+        own_classes_only=own_classes,
+        value_range=value_range,
+        fields=Fields(image_field, label_field),
+        model=model,
     )
+    show(evaluate(request), as_json)
+
+
+def _results_table(entries: list[dict[str, Any]]) -> list[str]:
+    from swinvit.report.table import percent
+
+    has_clean_column = any(entry["clean"] for entry in entries)
+    rows = []
+    for entry in entries:
+        row = {name: entry[name] for name in ("task", "protocol", "setting", "metric", "n")}
+        row["accuracy (%)"] = percent(entry)
+        if has_clean_column:
+            clean = entry["clean"]
+            row["clean (%)"] = f"{percent(clean)} on {clean['n']:,}" if clean else "not checked"
+        rows.append(row)
+    return table(rows)
 
 
 @commands.command()
@@ -84,7 +111,7 @@ def transfer(
     model: OwnModel = None,
     ema: Ema = False,
     procs: Procs = 1,
-    stage: Stage = None,
+    stage: FinetuningStage = None,
     part: Part = None,
     as_json: Json = False,
 ) -> None:
@@ -95,12 +122,22 @@ def transfer(
     protocols = list(dict.fromkeys(protocol or ["fewshot"]))
     if unknown := [name for name in protocols if name not in PROTOCOLS]:
         raise UserError(f"There is no protocol {unknown[0]}. {nearest(unknown[0], PROTOCOLS)}")
-    given = {"rule": rule, "seeds": seeds, "shots": shots, "lr": lr, "set": overrides, "value_range": value_range}
-    options = options_from(given | {"leaks": leaks, "features": features, "ema": ema, "model": model}, "Option")
+    given = {
+        "rule": rule,
+        "seeds": seeds,
+        "shots": shots,
+        "lr": lr,
+        "set": overrides,
+        "value_range": value_range,
+        "leaks": leaks,
+        "features": features,
+        "ema": ema,
+        "model": model,
+    }
+    options = options_from(given, "Option")
     trained = [name for name in protocols if name not in FROZEN]
     signals = catch_stop_signals() if trained else None
     on_ranks(procs)
-    from swinvit.report.table import percent
     from swinvit.transfer.protocols import Transfer
 
     job = Transfer(weights, task, out, options, signals)
@@ -108,15 +145,9 @@ def transfer(
         for name in trained:
             job.run_share(name, stage, ArrayTask.parse(part or "0/1"))
         return
-    job.write(results := job.run(protocols))
-    columns = ("task", "protocol", "setting", "metric", "n")
-    rows = [{name: entry[name] for name in columns} | {"accuracy (%)": percent(entry)} for entry in results["results"]]
-    if any(entry["clean"] for entry in results["results"]):
-        for row, entry in zip(rows, results["results"]):
-            row["clean (%)"] = (
-                f"{percent(entry['clean'])} on {entry['clean']['n']:,}" if entry["clean"] else "not checked"
-            )
-    show(results, as_json, table(rows))
+    results = job.run(protocols)
+    job.write(results)
+    show(results, as_json, _results_table(results["results"]))
 
 
 @commands.command()
@@ -135,20 +166,22 @@ def transfer_due(
     versions = current_versions(run)
     report = start_due(run, slurm, retry, versions=versions)
     while wait and (report["started"] or report["running"]):
-        time.sleep(30 if slurm else 0.5)
+        time.sleep(SLURM_POLL_SECONDS if slurm else LOCAL_POLL_SECONDS)
         report = start_due(run, slurm, versions=versions)
-    show(report, as_json, None if any(report.values()) else ["Nothing is due."])
+    lines = None if any(report.values()) else ["Nothing is due."]
+    show(report, as_json, lines)
     raise typer.Exit(1 if report["failed"] else 0)
 
 
 @commands.command(hidden=True)
-def transfer_job(run: Path, step: int, group: str, stage: Stage = None, part: Part = None) -> None:
-    from swinvit.jobs.scheduled import run_job
+def transfer_job(run: Path, step: int, group: str, stage: FinetuningStage = None, part: Part = None) -> None:
+    from swinvit.jobs.scheduled import FROZEN_GROUP
+    from swinvit.jobs.transfer_job import run_job
     from swinvit.processes import ArrayTask
 
-    run_job(
-        run, step, group, stage, ArrayTask.parse(part or "0/1"), catch_stop_signals() if group != "frozen" else None
-    )
+    task = ArrayTask.parse(part or "0/1")
+    signals = None if group == FROZEN_GROUP else catch_stop_signals()  # only fine-tuning has a run to save
+    run_job(run, step, group, stage, task, signals)
 
 
 @commands.command()
@@ -165,7 +198,8 @@ def stage(
     for name, (dataset, rows) in guarded_images(task or []).items():
         print(f"{name}: {len(rows):,} images in {dataset.name}")
     for address in weights or []:
-        print(f"{address}: {len(read_weights(address)[1])} tensors")
+        tensors = read_weights(address)[1]
+        print(f"{address}: {len(tensors)} tensors")
     if tokenizer:
         print(f"{tokenizer}: {load_tokenizer(tokenizer).get_vocab_size():,} tokens")
 

@@ -15,9 +15,10 @@ def parse_command(context: typer.Context, words: Sequence[str]) -> "Command":
     from swinvit.jobs.command import Command
 
     root = context.find_root()
-    group: Any = root.command
+    group: Any = root.command  # typer has no public name for the class that has get_command
     try:
-        parsed = group.get_command(root, words[0]).make_context(words[0], list(words[1:]), parent=root)
+        command = group.get_command(root, words[0])
+        parsed = command.make_context(words[0], list(words[1:]), parent=root)
     except Exception as error:  # typer has no public name for a usage error
         if not hasattr(error, "format_message"):
             raise

@@ -96,10 +96,11 @@ def run(
 @commands.command(hidden=True)
 def run_stage(context: typer.Context, out: Path, name: str, length: int, command: list[str]) -> None:
     """One job of a pipeline. Its first `length` words are the stage's command; any more make it an array's task."""
-    from swinvit.jobs.pipeline import Stage
-    from swinvit.jobs.stages import Ledger
+    from swinvit.jobs.ledger import Ledger
+    from swinvit.jobs.pipeline import PipelineStage
 
-    stage, ledger = Stage(name, parse_command(context, command[:length])), Ledger(out)
+    stage = PipelineStage(name, parse_command(context, command[:length]))
+    ledger = Ledger(out)
     if on_leader(lambda: ledger.is_done(stage)):
         return
     on_leader(lambda: ledger.begin(stage))

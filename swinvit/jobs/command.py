@@ -13,7 +13,7 @@ from swinvit.runs.folder import RunFolder
 
 @dataclass(frozen=True)
 class Command:
-    words: list[str]
+    words: list[str]  # as typed after `swinvit`
     values: dict[str, Any]  # by the name of each parameter
 
     @property

@@ -3,7 +3,6 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from swinvit.data.classes import class_list_beside, list_digest
 from swinvit.data.fields import Fields
@@ -22,12 +21,16 @@ from swinvit.runs.due import RESULTS
 from swinvit.runs.folder import RECIPE
 from swinvit.user_code import is_user_code, load_code
 
-MAX_HASHED_BYTES = 1 << 26
+MAX_HASHED_BYTES = 1 << 26  # a larger file is judged by its size and time, to spare reading it
 
 
-def _of_file(path: Path) -> list[Any]:
+def _of_file(path: Path) -> list[object]:
     status = path.stat()
-    state: list[Any] = [checksum(path) if status.st_size < MAX_HASHED_BYTES else (status.st_size, status.st_mtime_ns)]
+    state: list[object] = []
+    if status.st_size < MAX_HASHED_BYTES:
+        state.append(checksum(path))
+    else:
+        state.append((status.st_size, status.st_mtime_ns))
     if path.suffix.lower() in LIST_SUFFIXES:
         with suppress(UserError):  # it lists something else than images
             state.append(digest(from_list(path).file_stamps[["size", "mtime_ns"]].tolist()))
@@ -36,12 +39,18 @@ def _of_file(path: Path) -> list[Any]:
     return state
 
 
-def _of_folder(path: Path) -> list[Any]:
+def _visible(names: list[str]) -> list[str]:
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def _of_folder(path: Path) -> list[object]:
     state = ""
-    for folder, inner, files in os.walk(path, followlinks=True):
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
-        found = [(name, os.stat(os.path.join(folder, name))) for name in sorted(files) if not name.startswith(".")]
-        stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in found]
+    for folder, subfolders, files in os.walk(path, followlinks=True):
+        subfolders[:] = _visible(subfolders)  # in place, which steers the walk
+        stamps = []
+        for name in _visible(files):
+            status = os.stat(os.path.join(folder, name))
+            stamps.append((name, status.st_size, status.st_mtime_ns))
         state = digest(state, os.path.relpath(folder, path), stamps)
     # A task's lists may name images that lie elsewhere.
     lists = [entry for entry in sorted(path.iterdir()) if entry.suffix.lower() in LIST_SUFFIXES and entry.is_file()]
@@ -49,39 +58,51 @@ def _of_folder(path: Path) -> list[Any]:
 
 
 def _of_indexed(path: Path) -> list[str]:
-    """The same for a pack that has been made again from the same images."""
+    """Returns versions that stay the same when a pack is made again from the same images."""
     inner = [entry for entry in sorted(path.iterdir()) if entry.name != PACKED_INDEX and is_packed(entry)]
     return [version_of(open_source(source_at(folder, Fields()))) for folder in (path, *inner)]
 
 
-def _of_path(path: Path, with_results: bool, weights_only: bool) -> Any:
+def _of_path(path: Path, with_results: bool, weights_only: bool) -> object:
     if saved := checkpoints.list_checkpoints(path):
-        results = [path / RECIPE, *sorted(path.glob(f"transfer/**/{RESULTS}"))] if with_results else []
-        return [checksum(file) for file in (saved[-1] / checkpoints.MANIFEST, *results) if file.exists()]
+        files = [saved[-1] / checkpoints.MANIFEST]
+        if with_results:
+            files += [path / RECIPE, *sorted(path.glob(f"transfer/**/{RESULTS}"))]
+        return [checksum(file) for file in files if file.exists()]
     if weights_only and not (path / "model.safetensors").exists():
         return None
     if path.is_file():
         return _of_file(path)
-    return _of_indexed(path) if is_packed(path) or is_index(path) else _of_folder(path)
+    if is_packed(path) or is_index(path):
+        return _of_indexed(path)
+    return _of_folder(path)
 
 
-def state_of(address: str, with_results: bool = False, weights_only: bool = False) -> Any:
-    """None for a word that is no address. What cannot be opened has its error for a state."""
+def _without_fragment(address: str) -> str:
+    """Returns the folder of `folder#name`, unless the # is part of a real path."""
+    folder = address.rpartition("#")[0]
+    if folder and os.path.exists(folder) and not os.path.exists(address):
+        return folder
+    return address
+
+
+def state_of(address: str, with_results: bool = False, weights_only: bool = False) -> object:
+    """Returns a JSON value, or None for a word that is no address. What cannot be opened has its error for a state."""
     if address.startswith("hf:") and not is_remote(address):
         from swinvit.models.formats.weights import cached_revision
 
         return cached_revision(address.removeprefix("hf:"))
     if is_user_code(address) and os.path.isfile(address.rpartition(":")[0]):
         return load_code(address).checksum
-    folder = address.rpartition("#")[0]
     try:
         if splits := explicit_parts(address):
             return [state_of(part, with_results, weights_only) for part in splits.values()]
-        addresses = expand(folder if folder and os.path.exists(folder) and not os.path.exists(address) else address)
+        addresses = expand(_without_fragment(address))
     except (UserError, OSError, ValueError):
         return None
     try:
         local = [_of_path(Path(each), with_results, weights_only) for each in addresses if not is_remote(each)]
-        return [local, stamps_of([each for each in addresses if is_remote(each) and not weights_only])]
+        remote = [] if weights_only else [each for each in addresses if is_remote(each)]
+        return [local, stamps_of(remote)]
     except (UserError, OSError) as error:
         return str(error)

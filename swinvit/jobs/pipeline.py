@@ -17,7 +17,7 @@ from swinvit.recipe.documents import find_document, read_mapping
 from swinvit.recipe.loading import explain
 from swinvit.recipe.schema import Count, Section
 
-MAX_STAGES = 1000
+MAX_SWEEP_POINTS = 1000
 COMMANDS = (
     "pack",
     "index",
@@ -32,10 +32,17 @@ COMMANDS = (
     "inspect",
     "report",
 )
+_VARIABLE = re.compile(r"(?<!\$)\{([a-zA-Z_]\w*)\}")  # {name}, but not the environment's ${name}
+
 Words = str | list[str]
+Variables = dict[str, Words | None]
+Sweep = dict[str, list[Any]] | list[dict[str, Any]]  # a grid, or the points one by one
+_Copies = dict[str | None, str]  # a stage's name at each point of the sweep, or under None if it runs once
 
 
 class _Stage(Section):
+    """A stage as the file gives it."""
+
     command: Words
     after: Words | None = None  # the stage above it, if unset
     each: bool = False  # once for each point of the sweep
@@ -44,94 +51,134 @@ class _Stage(Section):
 
 
 class _Pipeline(Section):
-    variables: dict[str, Words | None] = {}  # noqa: RUF012
-    sweep: dict[str, list[Any]] | list[dict[str, Any]] = {}  # noqa: RUF012
+    variables: Variables = {}  # noqa: RUF012
+    sweep: Sweep = {}  # noqa: RUF012
     stages: dict[str, _Stage]
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
+    """One command to run, with its variables filled in. A stage that follows the sweep gives one for each point."""
+
     name: str
     command: Command
-    after: list[str] = field(default_factory=list)
-    parts: int = 0
+    after: list[str] = field(default_factory=list)  # the names of the stages that it waits for
+    parts: int = 0  # the tasks of its Slurm arrays, or 0 for a single job
     sbatch: list[str] = field(default_factory=list)
 
 
 def _words(value: Words | None) -> list[str]:
-    return value.split() if isinstance(value, str) else value or []
+    if isinstance(value, str):
+        return value.split()
+    return value or []
 
 
-def _fill(words: list[str], variables: dict[str, Any], source: Path) -> list[str]:
+def _values_of(name: str, variables: Variables, source: Path) -> list[str]:
+    if name not in variables:
+        raise UserError(f"{source} uses {{{name}}}, which is not among its variables. {nearest(name, variables)}")
+    value = variables[name]
+    if value is None:
+        raise UserError(f"{source} needs a value for {name}. Pass {name}=<value>.")
+    return [value] if isinstance(value, str) else value
+
+
+def _substitute(word: str, values: dict[str, str]) -> str:
+    return _VARIABLE.sub(lambda match: values[match[1]], word)
+
+
+def _fill(words: list[str], variables: Variables, source: Path) -> list[str]:
     """Words are split before variables go in, so a value with spaces stays one argument. A list repeats its word."""
     filled = []
     for word in words:
-        names = list(dict.fromkeys(re.findall(r"(?<!\$)\{([a-zA-Z_]\w*)\}", word)))
-        for name in names:
-            if name not in variables:
-                raise UserError(
-                    f"{source} uses {{{name}}}, which is not among its variables. {nearest(name, variables)}"
-                )
-            if variables[name] is None:
-                raise UserError(f"{source} needs a value for {name}. Pass {name}=<value>.")
-        for values in product(*([v] if isinstance(v := variables[name], str) else v for name in names)):
-            chosen = dict(zip(names, values))
-            filled.append(re.sub(r"(?<!\$)\{([a-zA-Z_]\w*)\}", lambda match: chosen[match[1]], word))  # noqa: B023
+        choices = {name: _values_of(name, variables, source) for name in _VARIABLE.findall(word)}
+        for values in product(*choices.values()):
+            filled.append(_substitute(word, dict(zip(choices, values))))
     return filled
 
 
-def _points(sweep: dict[str, list[Any]] | list[dict[str, Any]]) -> dict[str, list[str]]:
-    """Each point's name and overrides. A mapping is a grid; a list gives the points one by one, each with a `name`."""
-    if isinstance(sweep, dict) and math.prod(map(len, sweep.values())) > MAX_STAGES:
-        raise UserError(f"The sweep has more than the limit of {MAX_STAGES} points.")
-    settings = [dict(zip(sweep, values)) for values in product(*sweep.values())] if isinstance(sweep, dict) else sweep
+def _grid_points(grid: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    if math.prod(map(len, grid.values())) > MAX_SWEEP_POINTS:
+        raise UserError(f"The sweep has more than the limit of {MAX_SWEEP_POINTS} points.")
+    return [dict(zip(grid, values)) for values in product(*grid.values())]
+
+
+def _override(key: str, value: object) -> str:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return f"{key}={text}"
+
+
+def _points(sweep: Sweep) -> dict[str, list[str]]:
+    """Returns each point's overrides by its name. A point without a `name` is called by its values."""
+    listed = _grid_points(sweep) if isinstance(sweep, dict) else sweep
     points = {}
-    for point in settings:
-        name = re.sub(r"[^\w.+-]+", "_", str(point.get("name") or "-".join(map(str, point.values()))))
+    for point in listed:
+        title = point.get("name") or "-".join(map(str, point.values()))
+        name = re.sub(r"[^\w.+-]+", "_", str(title))
         if name in points:
             raise UserError(f"Two points of the sweep are called {name}. Give each a `name`.")
-        points[name] = [
-            f"{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in point.items()
-            if key != "name"
-        ]
+        points[name] = [_override(key, value) for key, value in point.items() if key != "name"]
     return points
 
 
-def load_pipeline(name: str, assignments: Sequence[str], parse: Parser) -> tuple[Path, list[Stage]]:
-    """The pipeline's folder, which is its variable `out`, and its stages in order."""
+def _variables(pipeline: _Pipeline, assignments: Sequence[str], path: Path) -> Variables:
+    """Returns the file's variables, with the command line's `name=value` assignments in place of their defaults."""
+    defaults: Variables = {"out": f"runs/{path.stem}", "settings": [], **pipeline.variables}
+    given: dict[str, list[str]] = {}
+    for assignment in assignments:
+        variable, equals, value = assignment.partition("=")
+        if not equals or variable not in defaults:
+            raise UserError(f"{path} has no variable {variable}; write name=value. {nearest(variable, defaults)}")
+        given.setdefault(variable, []).append(value)  # repeating a name makes a list
+    return {**defaults, **given}
+
+
+def _at_point(variables: Variables, points: dict[str, list[str]], point: str | None) -> Variables:
+    """Adds {point} and the point's overrides. For a stage that runs once, {point} is the list of all of them."""
+    settings = [*_words(variables["settings"]), *points.get(point or "", [])]
+    return {**variables, "point": list(points) if point is None else point, "settings": settings}
+
+
+def _awaited_at(point: str | None, awaited: list[_Copies]) -> list[str]:
+    """Returns the names of the copies to wait for. Between two stages that follow the sweep, points are paired."""
+    names = []
+    for copies in awaited:
+        for their_point, name in copies.items():
+            if point is None or their_point is None or their_point == point:
+                names.append(name)
+    return names
+
+
+def load_pipeline(name: str, assignments: Sequence[str], parse: Parser) -> tuple[Path, list[PipelineStage]]:
+    """Returns the pipeline's folder, which is its variable `out`, and its stages in order."""
     path = find_document(name, "pipelines")
     try:
         pipeline = _Pipeline.model_validate(read_mapping(path))
     except ValidationError as error:
         raise UserError(f"{path}: {explain(error, depth=3)}") from None
-    variables: dict[str, Any] = {"out": f"runs/{path.stem}", "settings": [], **pipeline.variables}
-    given: dict[str, list[str]] = {}
-    for assignment in assignments:
-        variable, equals, value = assignment.partition("=")
-        if not equals or variable not in variables:
-            raise UserError(f"{path} has no variable {variable}; write name=value. {nearest(variable, variables)}")
-        given.setdefault(variable, []).append(value)  # repeating a name makes a list
-    variables |= given
+    variables = _variables(pipeline, assignments, path)
     points = _points(pipeline.sweep)
     out = Path(_fill(["{out}"], variables, path)[0])
 
-    stages: list[Stage] = []
-    copies: dict[str, dict[str | None, str]] = {}
+    stages = []
+    copies: dict[str, _Copies] = {}  # of the stages so far, by their titles in the file
     for title, stage in pipeline.stages.items():
-        waits = list(copies)[-1:] if stage.after is None else _words(stage.after)
-        if unknown := [wait for wait in waits if wait not in copies]:
-            raise UserError(f"{path}: {title} comes after {unknown[0]}, which is not a stage above it.")
-        copies[title] = {point: f"{title}-{point}" for point in points} if stage.each else {None: title}
-        for point, own in copies[title].items():
-            settings = [*_words(variables["settings"]), *points.get(point or "", [])]
-            sweep = {"point": list(points) if point is None else point, "settings": settings}
-            arguments = _fill(_words(stage.command), variables | sweep, path)
-            if not arguments or arguments[0] not in COMMANDS:
-                hint = nearest("".join(arguments[:1]), COMMANDS)
+        awaited_titles = list(copies)[-1:] if stage.after is None else _words(stage.after)
+        for awaited_title in awaited_titles:
+            if awaited_title not in copies:
+                raise UserError(f"{path}: {title} comes after {awaited_title}, which is not a stage above it.")
+        awaited = [copies[awaited_title] for awaited_title in awaited_titles]
+
+        if stage.each:
+            copies[title] = {point: f"{title}-{point}" for point in points}
+        else:
+            copies[title] = {None: title}
+        for point, copy_name in copies[title].items():
+            words = _fill(_words(stage.command), _at_point(variables, points, point), path)
+            first_word = words[0] if words else ""
+            if first_word not in COMMANDS:
+                hint = nearest(first_word, COMMANDS)
                 raise UserError(f"{path}: the stage {title} does not start with a command that a stage can run. {hint}")
-            after = [job for wait in waits for at, job in copies[wait].items() if None in (at, point) or at == point]
-            stages.append(
-                Stage(own, parse(arguments), after, stage.parts, _fill(_words(stage.sbatch), variables, path))
-            )
+            command = parse(words)
+            sbatch = _fill(_words(stage.sbatch), variables, path)
+            stages.append(PipelineStage(copy_name, command, _awaited_at(point, awaited), stage.parts, sbatch))
     return out, stages

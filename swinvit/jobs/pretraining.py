@@ -31,7 +31,11 @@ def run_pretraining(recipe: Recipe, signals: StopSignals) -> Outcome:
     versions = join().on_leader(lambda: check_tasks(recipe))
     hooks = Hooks(draw_figures=_draw_figures)
     if recipe.transfer.submit:
-        hooks = Hooks(start_from_training, _draw_figures, has_begun=partial(start_from_training, versions=versions))
+        hooks = Hooks(
+            transfer_is_due=start_from_training,
+            draw_figures=_draw_figures,
+            has_begun=partial(start_from_training, versions=versions),
+        )
     return run_recipe(recipe, signals, hooks)
 
 

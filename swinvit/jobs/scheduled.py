@@ -1,40 +1,48 @@
 """Transfer evaluations that a run's checkpoints are due for, each done once, by a job that training never waits for.
 
-`train/due.py` says what is due, a numbered claim says that a job has been started, and results.json says
+`runs/due.py` says what is due, a numbered claim says that a job has been started, and results.json says
 that it is done. So anyone may call `start_due` at any time.
 """
 
-import fcntl
 import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Literal, TypedDict
 
 from swinvit.console import say, warn
 from swinvit.errors import UserError
 from swinvit.files import read_json, write_json
 from swinvit.jobs import slurm
-from swinvit.partials import remove, scratch_folder
-from swinvit.processes import ArrayTask, StopSignals, birth_of
+from swinvit.processes import birth_of
 from swinvit.recipe.schema import Recipe, Transfer
 from swinvit.runs import checkpoints
-from swinvit.runs.due import Due, Versions, model_code_of, request_of, transfer_folder
+from swinvit.runs.due import Due, Versions, request_of, transfer_folder
 from swinvit.runs.folder import RunFolder
 from swinvit.transfer.options import FROZEN, Options, options_from
 
 MAX_ATTEMPTS = 2
 CLAIM_SECONDS = 600  # how long a claim may stay empty while its job is being submitted
-RATES_IN_A_GRID = 4
+RATES_IN_A_GRID = 4  # that the vit rule chooses from. The other rules have one rate
+FROZEN_GROUP = "frozen"
 
 
-def _options(transfer: Transfer) -> Options:
+class _Claim(TypedDict, total=False):
+    """What a claim's file says of its job, which is either on Slurm or a plain process."""
+
+    jobs: list[str]  # Slurm's numbers, in the order in which they run
+    host: str
+    pid: int
+    born: int | None
+    request: str
+
+
+def options_of(transfer: Transfer) -> Options:
     return options_from(transfer.options, "transfer.options")
 
 
@@ -42,7 +50,7 @@ def task_specs(transfer: Transfer) -> list[str]:
     return [f"{name}={path}" for name, path in transfer.tasks.items()]
 
 
-def _versions(transfer: Transfer) -> Versions:
+def versions_of(transfer: Transfer) -> Versions:
     if not transfer.tasks:
         return {}
     from swinvit.transfer.results import data_of
@@ -52,89 +60,116 @@ def _versions(transfer: Transfer) -> Versions:
 
 
 def check_tasks(recipe: Recipe) -> Versions:
-    """So that a mistake is found before the run, and not by a job five epochs into it. Returns the tasks' versions."""
-    _options(recipe.transfer)
-    return _versions(recipe.transfer)
+    """Finds a mistake before the run, and not in a job five epochs into it. Returns the tasks' versions."""
+    options_of(recipe.transfer)
+    return versions_of(recipe.transfer)
 
 
 def _started_in(run: Path) -> Path:
-    """Where the recipe's relative paths start."""
+    """Returns the folder where the recipe's relative paths start."""
     return Path(RunFolder(run).events("started")[-1]["cwd"])
 
 
 def current_versions(run: Path) -> Versions:
-    """Those of the data that the run's tasks have now."""
+    """Returns the versions of the data that the run's tasks have now."""
     if not (saved := checkpoints.list_checkpoints(run)):
         return {}
     transfer = Due(run, saved[-1]).transfer
     with chdir(_started_in(run) if transfer.tasks else "."):
-        return _versions(transfer)
+        return versions_of(transfer)
 
 
-def _is_live(claim: Path) -> bool:
-    if not claim.stat().st_size:
-        return time.time() - claim.stat().st_mtime < CLAIM_SECONDS
-    facts = read_json(claim)
-    if "jobs" in facts:
-        return slurm.is_queued(facts["jobs"][-1])
-    return "pid" in facts and (
-        facts["host"] != socket.gethostname() or birth_of(facts["pid"]) == facts["born"] is not None
-    )
+def _is_live(path: Path) -> bool:
+    if not path.stat().st_size:
+        return time.time() - path.stat().st_mtime < CLAIM_SECONDS
+    claim: _Claim = read_json(path)
+    if "jobs" in claim:
+        return slurm.is_queued(claim["jobs"][-1])
+    if "pid" not in claim:
+        return False
+    if claim["host"] != socket.gethostname():
+        return True  # a process on another machine cannot be looked at
+    born = birth_of(claim["pid"])
+    return born is not None and born == claim["born"]
 
 
-def _launch(due: Due, group: str, on_slurm: bool, parent: str | None) -> dict[str, Any]:
-    run, step, cwd = due.run, due.step, _started_in(due.run)
-    arguments, logs = ["transfer-job", str(run.absolute()), str(step), group], transfer_folder(run, step, "logs")
-    if on_slurm:
-        steps = [slurm.Step(arguments, on_gpus=True)]
-        if group != "frozen":
-            options, tasks = _options(due.transfer), len(due.transfer.tasks)
-            rates = len(options.lr) or (RATES_IN_A_GRID if group == "finetune" and options.rule == "vit" else 1)
-            sizes = {"sweep": tasks * rates * (rates > 1), "final": tasks * (options.seeds or 1)}
-            steps[:0] = [
-                slurm.Step([*arguments, f"--stage={stage}"], True, size) for stage, size in sizes.items() if size
-            ]
-        return {"jobs": slurm.submit(steps, f"transfer-{step}", logs, cwd=cwd, parent=parent)}
-    logs.mkdir(parents=True, exist_ok=True)
-    with (logs / f"{group}.out").open("a") as log:
+def _finetuning_arrays(transfer: Transfer, group: str, arguments: list[str]) -> list[slurm.Submission]:
+    """Returns an array with a task for each run that chooses a rate, and one with a task for each final run."""
+    options = options_of(transfer)
+    tasks = len(transfer.tasks)
+    if options.lr:
+        rates = len(options.lr)
+    elif group == "finetune" and options.rule == "vit":
+        rates = RATES_IN_A_GRID
+    else:
+        rates = 1
+    runs = {"sweep": tasks * rates if rates > 1 else 0, "final": tasks * options.finetuning_seeds}
+    arrays = []
+    for stage, count in runs.items():
+        if count:
+            arrays.append(slurm.Submission([*arguments, f"--stage={stage}"], on_gpus=True, parts=count))
+    return arrays
+
+
+def _start_process(arguments: list[str], log_path: Path, cwd: Path) -> _Claim:
+    log_path.parent.mkdir(parents=True, exist_ok=True)
+    with log_path.open("a") as log:
         # It shares the cores with training, which two sets of spinning OpenMP threads can slow twentyfold.
         variables = slurm.own_environment() | {"OMP_WAIT_POLICY": "PASSIVE"}
         command = [sys.executable, "-m", "swinvit", *arguments]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, cwd=cwd, start_new_session=True
         )
-    return {"host": socket.gethostname(), "pid": process.pid, "born": birth_of(process.pid)}
+    return _Claim(host=socket.gethostname(), pid=process.pid, born=birth_of(process.pid))
 
 
-def _group(protocol: str) -> str:
-    """The protocols on frozen features share one job, and so one pass over the images."""
-    return "frozen" if protocol in FROZEN else protocol
+def _launch(due: Due, group: str, on_slurm: bool, parent: str | None) -> _Claim:
+    cwd = _started_in(due.run)
+    arguments = ["transfer-job", str(due.run.absolute()), str(due.step), group]
+    logs = transfer_folder(due.run, due.step, "logs")
+    if not on_slurm:
+        return _start_process(arguments, logs / f"{group}.out", cwd)
+    arrays = [] if group == FROZEN_GROUP else _finetuning_arrays(due.transfer, group, arguments)
+    submissions = [*arrays, slurm.Submission(arguments, on_gpus=True)]
+    return _Claim(jobs=slurm.submit(submissions, f"transfer-{due.step}", logs, cwd=cwd, parent=parent))
+
+
+def group_of(protocol: str) -> str:
+    """Returns the name of the protocol's job. Those on frozen features share one, and so one pass over the images."""
+    return FROZEN_GROUP if protocol in FROZEN else protocol
+
+
+def _pending_groups(due: Due, versions: Versions | None) -> list[str]:
+    return list(dict.fromkeys(map(group_of, due.pending(versions))))
 
 
 def _failed_attempts(due: Due, group: str, claims: list[Path]) -> int:
-    """The jobs that were started for what is wanted now, and after the last that succeeded."""
-    results = [due.results(protocol) for protocol in due.protocols if _group(protocol) == group]
+    """Counts the jobs that were started for what is wanted now, and after the last that succeeded."""
+    results = [due.results(protocol) for protocol in due.protocols if group_of(protocol) == group]
     succeeded_at = max((path.stat().st_mtime for path in results if path.exists()), default=0)
-    requests = [
-        read_json(claim).get("request")
-        for claim in claims
-        if claim.stat().st_size and claim.stat().st_mtime > succeeded_at
-    ]
-    return sum(request in (None, request_of(due.transfer)) for request in requests)
+    attempts = 0
+    for claim in claims:
+        is_recent = claim.stat().st_size > 0 and claim.stat().st_mtime > succeeded_at
+        if is_recent and read_json(claim).get("request") in (None, request_of(due.transfer)):
+            attempts += 1
+    return attempts
 
 
-def _start(due: Due, group: str, versions: Versions, retry: bool, launch: Callable[[], dict[str, Any]]) -> str | None:
-    """Returns what has become of that job, unless it has just finished."""
+def _start(
+    due: Due, group: str, versions: Versions | None, retry: bool, launch: Callable[[], _Claim]
+) -> Literal["started", "running", "failed"] | None:
+    """Returns what has become of that job, or None if it has just finished."""
     folder = transfer_folder(due.run, due.step, "claims")
-    claims = [folder / f"{group}-{number + 1}" for number in range(len(list(folder.glob(f"{group}-*"))))]
+    count = len(list(folder.glob(f"{group}-*")))
+    claims = [folder / f"{group}-{number}" for number in range(1, count + 1)]
     if claims and _is_live(claims[-1]):
         return "running"
-    if not checkpoints.folder_for(due.run, due.step).exists() or group not in map(_group, due.pending(versions)):
+    if not checkpoints.folder_for(due.run, due.step).exists() or group not in _pending_groups(due, versions):
         return None
     if _failed_attempts(due, group, claims) >= MAX_ATTEMPTS and not retry:
         return "failed"
     folder.mkdir(parents=True, exist_ok=True)
-    claim = folder / f"{group}-{len(claims) + 1}"
+    claim = folder / f"{group}-{count + 1}"
     try:
         claim.touch(exist_ok=False)
     except FileExistsError:
@@ -166,8 +201,9 @@ def start_due(
     """
     report: dict[str, list[str]] = {"started": [], "running": [], "failed": []}
     for due in all_due(run):
-        for group in dict.fromkeys(map(_group, due.pending(versions))):
-            if state := _start(due, group, versions or {}, retry, partial(_launch, due, group, on_slurm, parent)):
+        for group in _pending_groups(due, versions):
+            launch = partial(_launch, due, group, on_slurm, parent)
+            if state := _start(due, group, versions, retry, launch):
                 report[state].append(f"step-{due.step:09d} {group}")
     return report
 
@@ -175,57 +211,8 @@ def start_due(
 def start_from_training(run: Path, versions: Versions | None = None) -> None:
     job = os.environ.get("SLURM_JOB_ID")
     try:
-        for name in start_due(run, on_slurm=job is not None, parent=job, versions=versions)["started"]:
+        report = start_due(run, on_slurm=job is not None, parent=job, versions=versions)
+        for name in report["started"]:
             say(f"Started a transfer job: {name}")
     except (UserError, OSError) as error:
         warn(f"{error} Training goes on and keeps the checkpoint; `swinvit transfer-due {run}` evaluates it.")
-
-
-def _to_tensorboard(run: Path, step: int, protocol: str, entries: list[dict[str, Any]]) -> None:
-    """One file with a fixed name, so that a second attempt replaces it and readers meet the steps in order."""
-    from torch.utils.tensorboard import SummaryWriter
-
-    (board := run / "tensorboard" / "transfer").mkdir(parents=True, exist_ok=True)
-    with scratch_folder(run) as scratch:
-        with SummaryWriter(str(scratch)) as writer:
-            for entry in entries:
-                writer.add_scalar(
-                    f"transfer/{entry['task']}/{protocol} {entry['setting']}".strip(), entry["mean"], step
-                )
-        next(scratch.iterdir()).replace(board / f"events.out.tfevents.{step:010d}.{protocol}")
-
-
-def run_job(run: Path, step: int, group: str, stage: str | None, task: ArrayTask, signals: StopSignals | None) -> None:
-    checkpoint = checkpoints.folder_for(run, step)
-    with open(Path(tempfile.gettempdir()) / f"swinvit-transfer-{os.getuid()}.lock", "a") as turn:
-        if "SLURM_JOB_ID" not in os.environ:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # one at a time beside training
-        if checkpoint.exists():
-            _evaluate(run, checkpoint, group, stage, task, signals)
-
-
-def _evaluate(
-    run: Path, checkpoint: Path, group: str, stage: str | None, task: ArrayTask, signals: StopSignals | None
-) -> None:
-    from swinvit.parallel.ranks import join
-    from swinvit.report.page import write_report
-    from swinvit.transfer import protocols
-
-    due = Due(run, checkpoint)
-    features = transfer_folder(run, due.step, "features")
-    options = _options(due.transfer).model_copy(update={"features": features, "model": model_code_of(run)})
-    pending = join().on_leader(lambda: due.pending(_versions(due.transfer)))
-    for protocol in [protocol for protocol in pending if _group(protocol) == group]:
-        specs, out = task_specs(due.transfer), due.results(protocol).parent
-        transfer = protocols.Transfer(str(checkpoint), specs, out, options, signals, request_of(due.transfer))
-        if stage:
-            return transfer.run_share(protocol, stage, task)
-        results = transfer.run([protocol])
-        if transfer.ranks.leads:
-            _to_tensorboard(run, due.step, protocol, results["results"])
-        transfer.write(results)
-    if join().leads:
-        if group == "frozen":
-            remove(features)
-        write_report([run], run / "report.html")
-    return None

@@ -31,8 +31,8 @@ _HOW_TO_REACH_SLURM = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLU
 
 
 @dataclass(frozen=True)
-class Step:
-    """A command. With `parts` it is an array, and each task gets `--part I/N`."""
+class Submission:
+    """One call of sbatch for a command. With `parts` it is an array, and each task gets `--part I/N`."""
 
     arguments: Sequence[str]
     on_gpus: bool = False
@@ -49,7 +49,7 @@ def _describes_this_process(name: str) -> bool:
 
 
 def own_environment() -> dict[str, str]:
-    """This process's environment, less what would make a child take itself for one of its ranks or steps."""
+    """Returns this process's environment, less what would make a child take itself for one of its ranks or steps."""
     return {name: value for name, value in os.environ.items() if not _describes_this_process(name)}
 
 
@@ -63,43 +63,47 @@ def _call(
 
 
 def scripts() -> Path:
-    """The folder whose site.sh counts: the one that this job came from, else ./slurm, else the shipped one."""
-    folder = os.environ.get("SWINVIT_SLURM_DIR") or ("slurm" if Path("slurm/job.sh").exists() else shipped("slurm"))
-    return Path(folder).absolute()
+    """Returns the folder whose site.sh counts: the one that this job came from, else ./slurm, else the shipped one."""
+    if of_this_job := os.environ.get("SWINVIT_SLURM_DIR"):
+        return Path(of_this_job).absolute()
+    if Path("slurm/job.sh").exists():
+        return Path("slurm").absolute()
+    return shipped("slurm").absolute()
 
 
-def _sbatch_options(step: Step, name: str, logs: Path, after: Sequence[str]) -> list[str]:
+def _sbatch_options(submission: Submission, name: str, logs: Path, after: Sequence[str]) -> list[str]:
     folder = str(logs.absolute()).replace("%", "%%")  # sbatch would read a % as one of its patterns
-    log = "%A_%a.out" if step.parts else "%j.out"
-    options = [f"--job-name={name}", f"--output={folder}/{log}", *step.options]
-    if step.parts:
-        options.append(f"--array=0-{min(step.parts, MAX_ARRAY) - 1}")
+    log = "%A_%a.out" if submission.parts else "%j.out"
+    options = [f"--job-name={name}", f"--output={folder}/{log}", *submission.options]
+    if submission.parts:
+        options.append(f"--array=0-{min(submission.parts, MAX_ARRAY) - 1}")
     if after:
         options += [f"--dependency=afterok:{':'.join(after)}", "--kill-on-invalid-dep=yes"]
     return options
 
 
 def submit(
-    steps: Sequence[Step],
+    submissions: Sequence[Submission],
     name: str,
     logs: Path,
     after: Sequence[str] = (),
     cwd: Path | None = None,
     parent: str | None = None,
 ) -> list[str]:
-    """Submits steps that each wait for the one before, and returns their job numbers.
+    """Submits jobs that each wait for the one before, and returns their numbers. The first waits for the jobs `after`.
 
-    Steps on GPUs take their partition, account and GPUs from the running job `parent`, if one is given.
+    Jobs on GPUs take their partition, account and GPUs from the running job `parent`, if one is given.
     """
     logs.mkdir(parents=True, exist_ok=True)
     environment = own_environment()
     if parent:
         environment["SWINVIT_PARENT_JOB"] = parent
     jobs: list[str] = []
-    for step in steps:
-        kind = "gpu" if step.on_gpus else "cpu"
-        options = _sbatch_options(step, name, logs, jobs[-1:] or after)
-        result = _call(["bash", scripts() / "submit.sh", kind, *options, "--", *step.arguments], environment, cwd)
+    for submission in submissions:
+        kind = "gpu" if submission.on_gpus else "cpu"
+        awaited = [jobs[-1]] if jobs else after
+        options = _sbatch_options(submission, name, logs, awaited)
+        result = _call(["bash", scripts() / "submit.sh", kind, *options, "--", *submission.arguments], environment, cwd)
         if result.returncode:
             settings = f"SWINVIT_{kind.upper()}_JOB and the settings beside it in {scripts() / 'site.sh'}"
             raise UserError(f"sbatch refused {name}: {result.stderr.strip()} Check {settings}.")
@@ -108,7 +112,7 @@ def submit(
 
 
 def is_queued(job: str) -> bool:
-    """Whether the job is pending or running. This asks squeue, since not every site has sacct."""
+    """Returns whether the job is pending or running. This asks squeue, since not every site has sacct."""
     result = _call(["squeue", "--noheader", "--format=%i", f"--jobs={job}"], own_environment())
     if result.returncode and "Invalid job id" not in result.stderr:
         raise UserError(f"squeue failed: {result.stderr.strip()} Try again.")
@@ -116,20 +120,20 @@ def is_queued(job: str) -> bool:
     return any(line[:1].isdecimal() for line in result.stdout.splitlines())
 
 
-def in_stages(arguments: Sequence[str], parts: int) -> list[Step]:
-    """A command as arrays of `parts` tasks, followed by the command itself, which finds little left to do."""
+def in_stages(arguments: Sequence[str], parts: int) -> list[Submission]:
+    """Returns a command as arrays of `parts` tasks, followed by the command itself, which finds little left to do."""
     command = arguments[0]
     on_gpus = command in GPU_COMMANDS
     if not parts:
-        return [Step(arguments, on_gpus)]
+        return [Submission(arguments, on_gpus)]
     if command not in ARRAY_STAGES:
         raise UserError(f"{command} cannot run as an array. Those that can: {', '.join(ARRAY_STAGES)}.")
     arrays = []
     for stage in ARRAY_STAGES[command]:
         staged = [*arguments, f"--stage={stage}"] if stage else arguments
         tasks = 1 if stage == "merge" else parts
-        arrays.append(Step(staged, on_gpus, tasks))
-    return [*arrays, Step(arguments, on_gpus)]
+        arrays.append(Submission(staged, on_gpus, tasks))
+    return [*arrays, Submission(arguments, on_gpus)]
 
 
 def refuse_output_inside_container(output: Path | None) -> None:
