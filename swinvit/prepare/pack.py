@@ -10,8 +10,8 @@ from swinvit.data.fields import Fields
 from swinvit.data.remote.addresses import describe
 from swinvit.data.remote.download import PATIENCE_MINUTES
 from swinvit.data.shards.index import INDEX, PARTS
-from swinvit.data.shards.manifest import MANIFEST
 from swinvit.data.shards.indexing import build_index, list_shards, scan_to_parts
+from swinvit.data.shards.manifest import MANIFEST
 from swinvit.data.shards.seekable import copies_of, make_copies
 from swinvit.data.sources.layouts.by_name import other_splits
 from swinvit.data.sources.layouts.finding import find_layout

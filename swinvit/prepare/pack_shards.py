@@ -10,7 +10,8 @@ import numpy as np
 
 from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.fields import Fields
-from swinvit.data.shards.index import merge_parts, part_head, write_part
+from swinvit.data.shards.merging import merge_parts
+from swinvit.data.shards.parts import part_head, write_part
 from swinvit.data.shards.reader import Reader
 from swinvit.data.shards.writer import write_shard
 from swinvit.data.sources.layouts.by_name import TIMM_INFO
@@ -33,9 +34,9 @@ class PlannedShard:
         """A run on an earlier state of the source may have left another shard under its name."""
         if not (self.part.exists() and self.path.exists()):
             return False
-        noted = part_head(self.part)["shard"]
+        noted = part_head(self.part).shard
         status = self.path.stat()
-        return noted["size"] == status.st_size and noted["mtime_ns"] == status.st_mtime_ns
+        return noted.size == status.st_size and noted.mtime_ns == status.st_mtime_ns
 
 
 def plan_shards(folder: Path, split: str, rows: np.ndarray, per_shard: int, work: Path) -> list[PlannedShard]:
