@@ -63,6 +63,11 @@ def reuse_freed_memory() -> None:
     libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
+def return_freed_memory() -> None:
+    """The opposite, for where memory matters more. Small tensors would break up the holes that large ones leave."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+
+
 class _Cancelled(BaseException):
     """Unwinds a worker's item, so that its partial files are removed."""
 

@@ -39,7 +39,9 @@ class UserCode:
         try:
             inspect.signature(self.value).bind(*arguments, **settings)
         except TypeError as error:
-            raise UserError(f"{self.reference} does not fit the settings of {key}: {error}.") from None
+            raise UserError(
+                f"{self.reference} does not fit the settings of {key}: {error}. Set any key that it lacks to null."
+            ) from None
         with _pointing_at_the_line(self.reference):
             return self.value(*arguments, **settings)
 
@@ -83,12 +85,33 @@ def _imported_from(folder: Path, names: set[str]) -> dict[str, Path]:
     """Returns the files of those modules that were found in that folder, and not in a library below it."""
     found = {}
     for name in sorted(names):
-        file = Path(vars(sys.modules[name]).get("__file__") or "")
+        file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
         top = folder / name.partition(".")[0]
         is_own = file == top.with_suffix(".py") or file.is_relative_to(top)
         if is_own and file.suffix == ".py" and not file.is_relative_to(_PACKAGE):
             found[name] = file
     return found
+
+
+@contextmanager
+def _importing_afresh(folder: Path) -> Iterator[dict[str, Path]]:
+    """Modules in that folder come first and are read anew. Afterwards the result has the files of those imported."""
+    earlier = {name: sys.modules.pop(name) for name in _imported_from(folder, set(sys.modules))}
+    before, wrote_no_bytecode = set(sys.modules), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # bytecode would hide an edit made within the same second
+    sys.path.insert(0, str(folder))
+    invalidate_caches()
+    beside: dict[str, Path] = {}
+    try:
+        yield beside
+    finally:
+        sys.dont_write_bytecode = wrote_no_bytecode
+        sys.path.remove(str(folder))
+        beside |= _imported_from(folder, set(sys.modules) - before)
+        _user_files.update(map(str, beside.values()))
+        for name in beside:
+            del sys.modules[name]
+        sys.modules.update(earlier)
 
 
 def _run_file(path: Path) -> _Loaded:
@@ -97,20 +120,8 @@ def _run_file(path: Path) -> _Loaded:
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up there
     _user_files.add(str(path))
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    invalidate_caches()
-    before = set(sys.modules)
-    wrote_no_bytecode = sys.dont_write_bytecode
-    sys.dont_write_bytecode = True  # bytecode would hide an edit made within the same second
-    try:
+    with _importing_afresh(path.parent) as beside:
         exec(compile(source, path, "exec"), vars(module))
-    finally:
-        sys.dont_write_bytecode = wrote_no_bytecode
-    beside = _imported_from(path.parent, set(sys.modules) - before)
-    for name, file in beside.items():
-        _user_files.add(str(file))
-        del sys.modules[name]  # so that a later run in this process reads it again
     imported = {file: file.read_bytes() for file in beside.values()}
     return _Loaded(module, {path: source, **imported})
 

@@ -16,7 +16,8 @@ from gpu.turns import compile_our_blocks, free_memory, random_batch, wait_for_tu
 from swinvit.data.corpus import open_corpus
 from swinvit.data.loading.loader import load_steps
 from swinvit.models.cost import TRAINING_FLOP_PER_MAC
-from swinvit.parallel.hardware import device_name, peak_tflops
+from swinvit.parallel.cards import peak_tflops
+from swinvit.parallel.hardware import device_name
 from swinvit.parallel.layout import Layout
 from swinvit.train.launch import run_recipe
 from swinvit.train.memory import MemoryEstimate

@@ -4,7 +4,6 @@ import os
 import re
 import sys
 import traceback
-import warnings
 from collections.abc import Sequence
 
 import typer
@@ -69,7 +68,6 @@ def _before_any_command(context: typer.Context) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     if arguments is not None:
         sys.argv[1:] = arguments  # from which `on_ranks` starts the same command again
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")  # DeepSpeed's calls, at every step
     status = 0
     try:
         app(prog_name="swinvit")

@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,28 +24,38 @@ from swinvit.errors import Stopped
 commands = typer.Typer()
 
 
+def _advice(best: dict[str, Any] | None) -> str:
+    if best is None:
+        return "nothing fits"
+    keys = ["zero", "activation_checkpointing", *(["within_nodes"] if best["within_nodes"] else [])]
+    return " ".join(f"parallel.{key}={str(best[key]).lower()}" for key in keys)
+
+
 @commands.command()
 def plan(
     recipe: RecipeName,
     overrides: Overrides = None,
     gpus: Annotated[int, typer.Option(min=1, help="GPUs in all.")] = 32,
-    gpu: Annotated[str, typer.Option(help="Their kind, for its peak rate.")] = "A100",
-    gpu_gb: Annotated[float, typer.Option(min=1, help="Memory of each.")] = 40.0,
+    gpu: Annotated[str, typer.Option(help="Their kind, such as H100 or A100-80GB.")] = "A100",
+    gpu_gb: Annotated[float | None, typer.Option(min=1, help="Memory of each, if not that kind's.")] = None,
     mfu: Annotated[float, typer.Option(min=0.01, max=1, help="The share of the peak rate to assume.")] = 0.4,
     gpus_per_node: Annotated[int, typer.Option(min=1)] = 8,
+    cores: Annotated[int | None, typer.Option(min=1, help="CPU cores for each GPU; enough if not given.")] = None,
     network_gb_s: Annotated[float, typer.Option(min=0.01, help="A node's network, in gigabytes a second.")] = 25.0,
+    latency_us: Annotated[float, typer.Option(min=0, help="Its latency, in microseconds.")] = 5.0,
+    samples: Annotated[int | None, typer.Option(min=1, help="Plan for this many images, without any data.")] = None,
+    classes: Annotated[int | None, typer.Option(min=2, help="With --samples, the number of classes.")] = None,
     as_json: Json = False,
 ) -> None:
     """Check a recipe and its data. Estimates memory, disk, read rate and hours."""
-    from swinvit.jobs.plan import Cluster, make_plan
+    from swinvit.jobs.plan import describe_cluster, make_plan
     from swinvit.recipe.loading import load_recipe
 
-    facts = make_plan(
-        load_recipe(recipe, overrides or []), Cluster(gpus, gpu, gpu_gb, mfu, gpus_per_node, network_gb_s)
-    )
-    best = facts["recommended"]
-    advice = "parallel.zero={zero} parallel.activation_checkpointing={activation_checkpointing}"
-    shown = facts | {"recommended": advice.format(**best) if best else "nothing fits", "estimated_layouts": None}
+    loaded = load_recipe(recipe, overrides or [])
+    links = {"gpus_per_node": gpus_per_node, "network_gb_s": network_gb_s, "latency_us": latency_us}
+    cluster = describe_cluster(loaded, gpu, gpu_gb, gpus=gpus, mfu=mfu, cores=cores, **links)
+    facts = make_plan(loaded, cluster, samples, classes)
+    shown = facts | {"recommended": _advice(facts["recommended"]), "estimated_layouts": None}
     show(facts, as_json, [*aligned(shown), "", "Estimates for each GPU:", *table(facts["estimated_layouts"])])
 
 

@@ -69,7 +69,7 @@ def _of_path(path: Path, with_results: bool, weights_only: bool) -> object:
         if with_results:
             files += [path / RECIPE, *sorted(path.glob(f"transfer/**/{RESULTS}"))]
         return [checksum(file) for file in files if file.exists()]
-    if weights_only and not (path / "model.safetensors").exists():
+    if weights_only and not any(path.glob("model*.safetensors")):
         return None
     if path.is_file():
         return _of_file(path)

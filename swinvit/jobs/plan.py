@@ -1,143 +1,160 @@
 """Checking a recipe and its data on a login node, and estimating what the run will take."""
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 
-from swinvit.data.corpus import Corpus
 from swinvit.errors import UserError, nearest
+from swinvit.jobs.estimates import (
+    IMAGES_PER_CORE,
+    LINK_EFFICIENCY,
+    Cluster,
+    Estimate,
+    best_of,
+    estimate,
+    layouts_to_compare,
+)
 from swinvit.jobs.scheduled import check_tasks
+from swinvit.objectives.catalog import objective_type
 from swinvit.objectives.contract import Objective
-from swinvit.parallel.backend import FP32_BYTES, ModelSize
-from swinvit.parallel.choosing import backend_for
-from swinvit.parallel.hardware import PEAK_TFLOPS, peak_tflops
-from swinvit.parallel.layout import Layout, micro_steps_for, shares, unit_of
+from swinvit.parallel.backend import FP32_BYTES
+from swinvit.parallel.cards import GPUS, gpu_named
+from swinvit.parallel.layout import shares
 from swinvit.recipe.schema import Recipe
+from swinvit.recipe.timeline import Timeline
 from swinvit.runs.folder import RunFolder
 from swinvit.train.building import build_objective, corpus_for, with_weights_inputs
-from swinvit.train.memory import HEADROOM, MemoryEstimate, size_of
+from swinvit.train.memory import size_of
 from swinvit.train.meter import Compute
-from swinvit.train.micro_batch import largest_that_fits
 from swinvit.train.records import code_in, identity_of
 
-IMAGES_PER_CORE = 400  # what each worker decoded of photos at their original size, while they fed an H100
-CUDA_CONTEXT_BYTES = 1e9
-SMALL_MICRO_BATCH = 32  # below this a GPU is taken to lose speed in proportion
-RECOMPUTE_COST: dict[int | str, float] = {0: 1.0, 2: 7 / 6, "selective": 1.08, 1: 4 / 3}
+MUCH_WAITING = 0.2  # of a step
 
 
 @dataclass(frozen=True)
-class Cluster:
-    gpus: int = 32
-    gpu: str = "A100"
-    gpu_gb: float = 40.0
-    mfu: float = 0.4
-    gpus_per_node: int = 8
-    network_gb_s: float = 25.0  # of a node
-    nvlink_gb_s: float = 200.0
+class _Data:
+    """What is known of the data. Stated counts leave the rest empty."""
+
+    samples: int
+    classes: list[str]
+    timeline: Timeline
+    sample_bytes: float | None = None
+    excluded: int | None = None
+    clean_against: list[str] = field(default_factory=list)
+    continues_from: str | None = None
 
 
-def step_seconds(size: ModelSize, computing: float, layout: Layout, cluster: Cluster) -> float:
-    spans_nodes = cluster.gpus > cluster.gpus_per_node
-    rate = 1e9 * (cluster.network_gb_s if spans_nodes else cluster.nvlink_gb_s)
-    seconds_a_byte = (1 - 1 / cluster.gpus) / rate
-    senders = cluster.gpus_per_node if spans_nodes else 1
-    traffic = backend_for(layout).traffic(size, node_share=senders / cluster.gpus)
-    waiting = max(0.0, traffic.overlapped * seconds_a_byte - traffic.cover * computing)
-    return computing + waiting + traffic.exposed * seconds_a_byte
+def describe_cluster(recipe: Recipe, gpu: str, gpu_gb: float | None, **stated: Any) -> Cluster:
+    """What is not stated comes from the GPU's data sheet."""
+    known, peak = gpu_named(gpu), recipe.run.peak_tflops
+    if known:
+        sheet: dict[str, Any] = {"memory_gb_s": known.memory_gb_s, "nvlink_gb_s": LINK_EFFICIENCY * known.link_gb_s}
+        return Cluster(gpu=gpu, gpu_gb=gpu_gb or known.memory_gb, peak_tflops=peak or known.tflops, **sheet | stated)
+    if not (peak and gpu_gb):
+        raise UserError(f"The GPU {gpu} is not known, so give --gpu-gb and run.peak_tflops. {nearest(gpu, GPUS)}")
+    return Cluster(gpu=gpu, gpu_gb=gpu_gb, peak_tflops=peak, **stated)
 
 
-def _layout(recipe: Recipe, zero: int) -> Layout:
-    precision = "bf16" if recipe.train.precision == "auto" else recipe.train.precision
-    return Layout(zero, recipe.parallel.offload, precision, on_gpu=True)
-
-
-def _option(
-    objective: Objective, cluster: Cluster, computing: float, zero: int, checkpointing: int | str
-) -> dict[str, Any]:
-    recipe = objective.recipe
-    share = len(shares(recipe, cluster.gpus)[0])
-    room = cluster.gpu_gb * 1e9 * (1 - HEADROOM) - CUDA_CONTEXT_BYTES
-    memory = MemoryEstimate(objective, _layout(recipe, zero), cluster.gpus, checkpointing)
-    micro = recipe.train.micro_batch_size
-    if micro == "auto":
-        micro = largest_that_fits(share, unit_of(recipe), lambda count: memory.peak(count) <= room)
-    micro = min(micro, share)
-    computing *= RECOMPUTE_COST.get(checkpointing) or 1 + 1 / 3 / int(checkpointing)
-    computing *= max(1, min(share, SMALL_MICRO_BATCH) / micro)
-    layout = replace(_layout(recipe, zero), micro_steps=micro_steps_for(recipe, cluster.gpus, micro))
-    return {
-        "zero": zero,
-        "activation_checkpointing": checkpointing,
-        "micro_batch_size": micro,
-        "state_gb": memory.state / 1e9,
-        "peak_gb": memory.peak(micro) / 1e9,
-        "fits": memory.peak(micro) <= room,
-        "step_s": step_seconds(memory.size, computing, layout, cluster),
-    }
-
-
-def _disk_gb(objective: Objective, corpus: Corpus) -> tuple[float, float]:
-    recipe, schedule = corpus.recipe, corpus.timeline
-    size = size_of(objective)
-    each = FP32_BYTES * (size.weights + size.optimizer_state) / 1e9
-    milestones = schedule.total // (schedule.steps(recipe.run.milestone_every) or schedule.total + 1)
-    return each, each * (recipe.run.keep + 1 + milestones)
-
-
-def make_plan(recipe: Recipe, cluster: Cluster) -> dict[str, Any]:
-    if not (peak := recipe.run.peak_tflops or peak_tflops(cluster.gpu)):
-        raise UserError(
-            f"The peak rate of {cluster.gpu} is not known; set run.peak_tflops. {nearest(cluster.gpu, PEAK_TFLOPS)}"
-        )
-    recipe = with_weights_inputs(recipe)
-    corpus, share = corpus_for(recipe), len(shares(recipe, cluster.gpus)[0])
-    corpus.check_cache(-(-cluster.gpus // cluster.gpus_per_node))
+def _checked_data(recipe: Recipe, cluster: Cluster) -> _Data:
+    if recipe.data.train is None:
+        raise UserError("The recipe names no data. Pass data.train=<folder>, or state --samples and --classes.")
+    corpus, folder = corpus_for(recipe), RunFolder.of(recipe)
+    corpus.check_cache(cluster.nodes)
     check_tasks(recipe)
-    with torch.device("cpu" if recipe.model.init or code_in(recipe) else "meta"):
-        objective = build_objective(recipe, corpus.classes)
-    RunFolder.of(recipe).refuse_clashes()
-    checkpoint = RunFolder.of(recipe).find_start(recipe, identity_of(corpus))
-    total, batch = corpus.timeline.total, recipe.train.batch_size
-    flop = Compute(corpus.timeline, objective).of(range(total))
-    computing = flop / total / batch * share / (peak * 1e12 * cluster.mfu)
-    options = [_option(objective, cluster, computing, zero, each) for zero in range(4) for each in RECOMPUTE_COST]
-    own = _option(objective, cluster, computing, recipe.parallel.zero or 0, recipe.parallel.activation_checkpointing)
-    best = min((option for option in options if option["fits"]), key=lambda option: option["step_s"], default=None)
+    folder.refuse_clashes()
+    checkpoint = folder.find_start(recipe, identity_of(corpus))
+    return _Data(
+        samples=corpus.order.size,
+        classes=corpus.classes,
+        timeline=corpus.timeline,
+        sample_bytes=corpus.order.sample_bytes,
+        excluded=len(corpus.excluded),
+        clean_against=[test.name for test in corpus.clean_against],
+        continues_from=str(checkpoint) if checkpoint else None,
+    )
 
-    warnings = [] if own["fits"] else [f"The recipe's layout needs about {own['peak_gb']:.0f} GB, which does not fit."]
-    parameters = sum(weight.numel() for weight in objective.parameters())
-    step_s = step_seconds(size_of(objective), computing, _layout(recipe, own["zero"]), cluster)
-    if (exposed := step_s / computing - 1) > 0.25:
+
+def _stated_data(recipe: Recipe, samples: int | None, classes: int | None) -> _Data:
+    needs_classes = objective_type(recipe).needs(recipe).targets.are_labels
+    if samples is None or (needs_classes and classes is None):
+        raise UserError("To plan without the data, state both --samples and --classes.")
+    if classes and not needs_classes:
+        raise UserError(f"train.objective={recipe.train.objective} has no classes. Leave out --classes.")
+    used = round(samples * recipe.data.fraction * (1 - recipe.data.holdout))
+    if used < recipe.train.batch_size:
+        raise UserError(f"{used:,} samples do not fill a batch. Lower train.batch_size.")
+    names = [str(number) for number in range(classes or 0)]
+    return _Data(used, names, Timeline(recipe, used // recipe.train.batch_size))
+
+
+def _disk_gb(objective: Objective, timeline: Timeline) -> tuple[float, float]:
+    """Of one checkpoint, and of all that are kept."""
+    run, size = objective.recipe.run, size_of(objective)
+    each = FP32_BYTES * (size.weights + size.optimizer_state) / 1e9
+    interval = timeline.steps(run.milestone_every)
+    milestones = timeline.total // interval if interval else 0
+    return each, each * (run.keep + 1 + milestones)
+
+
+def _warnings(own: Estimate, timeline: Timeline, share: int) -> list[str]:
+    warnings = []
+    if not own.fits:
+        warnings.append(f"The recipe's layout needs about {own.peak_gb:.0f} GB, which does not fit.")
+    if (network := own.waiting_for_network_s / own.step_s) > MUCH_WAITING:
         warnings.append(
-            f"{share} images a GPU are too few to hide communication, which adds about {exposed:.0%}. Use fewer GPUs."
+            f"{share} images a GPU are too few to hide communication, which takes about {network:.0%} of a step. "
+            "Use fewer GPUs."
         )
-    if corpus.timeline.steps(recipe.optim.warmup) >= total:
+    if own.waiting_for_data_s:
+        warnings.append(
+            f"The GPUs would wait for the loader for about {own.waiting_for_data_s / own.step_s:.0%} of a step. "
+            "Ask for more cores, or pack with --short-side."
+        )
+    if timeline.steps(timeline.recipe.optim.warmup) >= timeline.total:
         warnings.append("The run ends within its warm-up. Lower optim.warmup.")
-    checkpoint_gb, disk_gb = _disk_gb(objective, corpus)
-    images_per_s = batch / own["step_s"]
+    return warnings
+
+
+def make_plan(
+    recipe: Recipe, cluster: Cluster, samples: int | None = None, classes: int | None = None
+) -> dict[str, Any]:
+    """With `samples` or `classes`, the data is not opened."""
+    recipe = with_weights_inputs(recipe)
+    data = _stated_data(recipe, samples, classes) if samples or classes else _checked_data(recipe, cluster)
+    with torch.device("cpu" if recipe.model.init or code_in(recipe) else "meta"):
+        objective = build_objective(recipe, data.classes)
+    total, batch, share = data.timeline.total, recipe.train.batch_size, len(shares(recipe, cluster.gpus)[0])
+    flop = Compute(data.timeline, objective).of(range(total))
+    layouts = [recipe.parallel, *layouts_to_compare(recipe.parallel, cluster)]
+    own, *others = (estimate(objective, layout, cluster, flop / total / batch) for layout in layouts)
+    best = best_of([own, *others])
+
+    checkpoint_gb, disk_gb = _disk_gb(objective, data.timeline)
+    images_per_s = batch / own.step_s
+    unhindered_per_gpu = share / (own.step_s - own.waiting_for_data_s)
     return {
-        "parameters": parameters,
-        "samples": corpus.order.size,
-        "classes": len(corpus.classes),
-        "excluded": len(corpus.excluded),
-        "clean_against": [test.name for test in corpus.clean_against],
-        "steps_per_epoch": corpus.order.steps_per_epoch,
+        "parameters": sum(weight.numel() for weight in objective.parameters()),
+        "samples": data.samples,
+        "classes": len(data.classes),
+        "excluded": data.excluded,
+        "clean_against": data.clean_against,
+        "steps_per_epoch": data.timeline.steps_per_epoch,
         "steps": total,
-        "continues_from": checkpoint and str(checkpoint),
+        "continues_from": data.continues_from,
         "images_per_gpu": share,
         "training_flop": float(flop),
         "checkpoint_gb": checkpoint_gb,
         "disk_gb": disk_gb,
         "assumed": asdict(cluster),
-        "estimated_hours": total * own["step_s"] / 3600,
+        "estimated_hours": total * own.step_s / 3600,
         "estimated_images_per_s": images_per_s,
-        "estimated_read_mb_s": images_per_s * corpus.order.sample_bytes / 1e6,
-        "estimated_cores_per_gpu": 1 + math.ceil(images_per_s / cluster.gpus / IMAGES_PER_CORE),
-        "estimated_for_this_recipe": own,
-        "estimated_layouts": options,
-        "recommended": best,
-        "warnings": warnings,
+        "estimated_read_mb_s": data.sample_bytes and images_per_s * data.sample_bytes / 1e6,
+        "estimated_cores_per_gpu": 1 + math.ceil(unhindered_per_gpu / IMAGES_PER_CORE),
+        "estimated_for_this_recipe": asdict(own),
+        "estimated_layouts": list(map(asdict, others)),
+        "recommended": best and asdict(best),
+        "estimated_hours_as_recommended": best and total * best.step_s / 3600,
+        "warnings": _warnings(own, data.timeline, share),
     }

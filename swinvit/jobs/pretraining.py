@@ -19,7 +19,7 @@ from swinvit.train.launch import Outcome, run_recipe
 from swinvit.train.place import Hooks
 
 
-def _draw_figures(model: Encoder, corpus: Corpus, board: SummaryWriter, step: int) -> None:
+def _draw_figures(model: Encoder, corpus: Corpus, board: SummaryWriter | None, step: int) -> None:
     from swinvit.report.inspection import log_figures  # matplotlib is slow to import
 
     log_figures(model, corpus, board, step)

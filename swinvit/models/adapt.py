@@ -11,8 +11,8 @@ from swinvit.models.card import Card
 from swinvit.models.catalog import build
 from swinvit.models.encoder import Encoder, State
 
-CLASSES_SHOWN = 10
-_REMEDY = "Remove the `model` keys that change its architecture."
+NAMES_SHOWN = 10
+_REMEDY = "Remove the `model` keys that change its architecture, or set inherited ones to null."
 
 
 def head_classes(card: Card) -> list[str] | None:
@@ -28,7 +28,7 @@ def _copy_rows_by_name(old: State, new: State, old_classes: list[str], classes: 
     if not shared:
         raise UserError("The weights' head shares no class name with the data. Set model.init_head=zero.")
     if absent := [name for name in classes if name not in row_of]:
-        some = ", ".join(absent[:CLASSES_SHOWN])
+        some = ", ".join(absent[:NAMES_SHOWN])
         warn(f"The weights' head has no row for {len(absent)} classes, which start at zero: {some}")
     old_rows = [row_of[classes[row]] for row in shared]
     for name, tensor in new.items():
@@ -45,9 +45,11 @@ def adapt(source: Encoder, classes: list[str], old_classes: list[str] | None = N
     settings |= adaptation.settings
     model = build(source.architecture.with_settings(num_classes=len(classes), **settings))
     old, new = adaptation.state, model.state_dict()
-    in_the_head = f"{model.head_name}."
+    in_the_head = f"{model.last_layer_name}."
     old_body = {name: tensor for name, tensor in old.items() if not name.startswith(in_the_head)}
     head = {name: torch.zeros_like(tensor) for name, tensor in new.items() if name.startswith(in_the_head)}
+    if not classes:
+        old_body = {name: tensor for name, tensor in old_body.items() if not name.startswith(f"{model.head_name}.")}
     if missing := [name for name in new if name not in old_body and name not in head]:
         raise UserError(f"model.init has no {missing[0]}. {_REMEDY}")
     if unused := [name for name in old_body if name not in new]:
@@ -59,3 +61,19 @@ def adapt(source: Encoder, classes: list[str], old_classes: list[str] | None = N
         _copy_rows_by_name(old, head, old_classes, classes)
     model.load_state_dict(old_body | head)
     return model
+
+
+@torch.no_grad()
+def carry_over(source: Encoder, model: Encoder) -> None:
+    """Into a model that the user has built on one like `source`. Its head and its new weights stay as they are."""
+    old = {name: tensor for name, tensor in source.state_dict().items() if not name.startswith(f"{source.head_name}.")}
+    new = {name: tensor for name, tensor in model.state_dict().items() if not name.startswith(f"{model.head_name}.")}
+    shared = [name for name in new if name in old]
+    if not shared:
+        raise UserError("model.init and your model have no weight's name in common. Build on the same architecture.")
+    for name in shared:
+        fits = old[name].shape == new[name].shape
+        new[name].copy_(old[name] if fits else source.resized(name, old[name], new[name].shape))
+    for names, fate in ((new, "are not in model.init, and start anew"), (old, "of model.init are not used")):
+        if others := [name for name in names if name not in shared]:
+            warn(f"{len(others)} tensors {fate}: {', '.join(others[:NAMES_SHOWN])}")

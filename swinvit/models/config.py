@@ -12,6 +12,7 @@ class EncoderConfig:
 
     family: ClassVar[str]  # as checkpoints call it
     is_built_in: ClassVar[bool] = True  # whether swinvit knows every layer, and so may record them as CUDA graphs
+    needs_code: ClassVar[bool] = False  # of the user's own
 
     num_classes: int = 1000
     image_size: int = 224

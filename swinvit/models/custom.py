@@ -19,6 +19,7 @@ _ALWAYS_GIVEN = ("num_classes", "image_size")
 class CustomConfig(EncoderConfig):
     family = "custom"
     is_built_in = False
+    needs_code = True
 
     name: str  # the file's own name and the callable's. It is only ever shown, and never run
     checksum: str
@@ -67,6 +68,11 @@ def build_custom(config: CustomConfig) -> Encoder:
         raise UserError(f"{config.code.reference} made a {type(model).__name__}. Return a swinvit.Encoder.")
     if not hasattr(model, "feature_dim"):
         raise UserError(f"{config.code.reference} must set self.feature_dim, the width of its tokens.")
+    if model.head_name not in dict(model.named_modules()):
+        raise UserError(f"{config.code.reference} has no layer `{model.head_name}`. Add it, or set head_name to yours.")
+    rows = {len(weight) for weight in model.get_submodule(model.last_layer_name).parameters()}
+    if config.num_classes and config.num_classes not in rows:
+        raise UserError(f"The head of {config.code.reference} must have num_classes={config.num_classes} outputs.")
     if not config.num_classes:
         model.set_submodule(model.head_name, nn.Identity())  # an empty layer would be a weight that no loss uses
     model.made_by = config

@@ -80,7 +80,10 @@ class Encoder(nn.Module):
 
     def features(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
         """What the head reads, [B, feature_dim]."""
-        return self.tokens(images, drops).mean(1)
+        tokens = self.tokens(images, drops)
+        if tokens.ndim != 3:
+            raise UserError(f"{type(self).__name__}.tokens returned {list(tokens.shape)}. Return [B, N, feature_dim].")
+        return tokens.mean(1)
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """Maps [B, C, H, W] at several depths, the shallowest first, for detection and segmentation."""
@@ -120,6 +123,13 @@ class Encoder(nn.Module):
     @property
     def classifier(self) -> nn.Module:
         return self.get_submodule(self.head_name)
+
+    @property
+    def last_layer_name(self) -> str:
+        """Of the part of the head that has a row for each class."""
+        layers = self.classifier.named_modules(prefix=self.head_name)
+        with_weights = [name for name, layer in layers if list(layer.parameters(recurse=False))]
+        return with_weights[-1] if with_weights else self.head_name
 
     @property
     def has_learned_pooling(self) -> bool:
@@ -192,4 +202,7 @@ class Encoder(nn.Module):
 
     def resized(self, name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
         """One of its tensors, for a model of another image size or window in which that has this shape."""
-        raise UserError(f"{name} cannot be resized from {list(tensor.shape)} to {list(shape)}. Keep the weights' size.")
+        raise UserError(
+            f"{name} cannot be resized from {list(tensor.shape)} to {list(shape)}. "
+            f"Keep the weights' size, as with data.image_size={self.architecture.image_size}."
+        )

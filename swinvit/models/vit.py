@@ -24,6 +24,8 @@ SIZES: dict[str, dict[str, Any]] = {
     "base": {"dim": 768, "depth": 12, "heads": 12},
     "large": {"dim": 1024, "depth": 24, "heads": 16},
     "huge": {"dim": 1280, "depth": 32, "heads": 16},
+    "giant": {"dim": 1408, "depth": 40, "heads": 16, "mlp_ratio": 48 / 11},
+    "gigantic": {"dim": 1664, "depth": 48, "heads": 16, "mlp_ratio": 64 / 13},
 }
 NAME = re.compile(rf"vit_(?P<size>{'|'.join(SIZES)})_patch(?P<patch>[1-9]\d*)_(?P<image_size>[1-9]\d*)")
 FEATURE_MAPS = 4  # as many as a feature pyramid has levels
@@ -56,8 +58,8 @@ class ViTConfig(EncoderConfig):
 
     @classmethod
     def usual_names(cls) -> list[str]:
-        smaller = [f"vit_{size}_patch{patch}_224" for size in SIZES if size != "huge" for patch in (16, 32)]
-        return [*smaller, "vit_huge_patch14_224"]
+        smaller = [f"vit_{size}_patch{patch}_224" for size in ("tiny", "small", "base", "large") for patch in (16, 32)]
+        return [*smaller, *(f"vit_{size}_patch14_224" for size in ("huge", "giant", "gigantic"))]
 
     def check(self) -> None:
         if not isinstance(self.depth, int) or not isinstance(self.heads, int):

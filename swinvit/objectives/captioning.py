@@ -49,6 +49,7 @@ class Captioning(Objective):
     """A sample's loss is the mean over its own tokens, so it does not depend on what else is in its micro-batch."""
 
     targets = Targets.TEXT
+    returns_terms = True
 
     def __init__(self, model: Encoder, recipe: Recipe) -> None:
         super().__init__(model, recipe)

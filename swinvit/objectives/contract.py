@@ -1,5 +1,6 @@
 """The contract of an objective. The training loop asks an objective nothing else."""
 
+import inspect
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from swinvit.data.corpus import Corpus
 from swinvit.data.loading.batches import Batch
 from swinvit.data.needs import Needs, Targets, View
+from swinvit.errors import UserError
 from swinvit.kernels.upload import send
 from swinvit.models.cost import Storage
 from swinvit.models.encoder import Drops, Encoder
@@ -26,6 +28,7 @@ class Objective(nn.Module):
     """
 
     targets = Targets.LABELS
+    returns_terms = False  # whether `forward` gives [B, ...] to be summed. Otherwise that is taken for a slip
 
     def __init__(self, model: Encoder, recipe: Recipe) -> None:
         super().__init__()
@@ -41,6 +44,8 @@ class Objective(nn.Module):
 
     @classmethod
     def needs(cls, recipe: Recipe) -> Needs:
+        if not isinstance(cls.targets, Targets) or not inspect.ismethod(cls.views):
+            raise UserError(f"{cls.__name__}.targets must be one of swinvit.Targets, and its `views` a @classmethod.")
         return Needs(cls.targets, tuple(cls.views(recipe)))
 
     @classmethod
@@ -51,7 +56,7 @@ class Objective(nn.Module):
     # A step
 
     def forward(self, batch: Batch) -> Tensor:
-        """The loss of each sample, [B], or its terms, [B, ...]. It must not depend on the batch's other samples."""
+        """The loss of each sample, [B]. It must not depend on the batch's other samples."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, batch).")
 
     def drops(self, batch: Batch, view: int = 0) -> Drops:
@@ -66,9 +71,16 @@ class Objective(nn.Module):
         return Drops(paths, send(kept, batch.images.device))
 
     def after_step(self, step: int, ranks: Ranks) -> None:
-        """The place to update state of its own. Buffers must end up the same on every rank."""
+        """Updates state of its own, the same way on every rank.
+
+        Under ZeRO-3 a large weight is only this rank's part here, so weights may be combined only element by element.
+        """
 
     # Watching it
+
+    def figures(self) -> dict[str, Tensor | float]:
+        """Numbers of its own for the log, by name. It is called on every rank, and rank 0's are kept."""
+        return {}
 
     def can_assess(self, corpus: Corpus) -> bool:
         return bool(corpus.validation)

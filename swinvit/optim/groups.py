@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from swinvit.errors import UserError, nearest
+from swinvit.parallel.blocks import dense_weights
 from swinvit.recipe.schema import Optim
 
 ADAMW, SGD, MUON = "adamw", "sgd", "muon"
@@ -21,9 +22,10 @@ class Group:
     weights: list[Tensor]
     # Muon keeps one group, which its ranks can share out evenly, and scales each matrix's update by itself.
     own_scales: dict[Tensor, float] = field(default_factory=dict)
+    has_momentum: bool = True
 
     def state_kinds(self, has_ema: bool) -> list[str]:
-        kinds = [MOMENT1]
+        kinds = [MOMENT1] if self.has_momentum else []
         if self.rule == ADAMW:
             kinds.append(MOMENT2)
         if has_ema:
@@ -56,7 +58,7 @@ def parameter_groups(
     module: nn.Module, blocks: list[nn.Module], depths: dict[Tensor, int], optim: Optim
 ) -> list[Group]:
     """Only the weights of dense layers decay, and only they can go to Muon. `depths` are the encoder's."""
-    dense = {layer.weight for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
+    dense = set(dense_weights(module).values())
     in_blocks = {weight for block in blocks for weight in block.parameters()}
     matrices = {"muon": dense & in_blocks, "muon_all": dense}.get(optim.name, set())
     deepest_block = max((depths[weight] for weight in in_blocks if weight in depths), default=0)
@@ -75,5 +77,6 @@ def parameter_groups(
     for (rule, decays, lr_scale), weights in sorted(members.items()):
         scaled = [weight for weight in weights if rule == MUON and scales.get(weight, 1) != 1]
         own_scales = {weight: scales[weight] for weight in scaled}
-        groups.append(Group(rule, optim.weight_decay if decays else 0.0, lr_scale, weights, own_scales))
+        has_momentum = rule != SGD or optim.momentum > 0
+        groups.append(Group(rule, optim.weight_decay if decays else 0.0, lr_scale, weights, own_scales, has_momentum))
     return groups

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from swinvit.parallel.fragments import Fragment, Piece
 from swinvit.parallel.ranks import Ranks
+from swinvit.parallel.summing import all_gather
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -37,13 +38,20 @@ def newton_schulz(matrices: Tensor) -> Tensor:
     return (scaled.mT if tall else scaled).to(RESULT_DTYPE)
 
 
+def orthogonalizing_flop(shape: torch.Size) -> int:
+    short, long = sorted([shape[0], shape[1:].numel()])
+    return ITERATIONS * 2 * short**2 * (2 * long + short)
+
+
 def assign_owners(shapes: dict[str, torch.Size], world: int) -> dict[str, int]:
     """Gives each matrix, the costliest first, to the rank that has the least work so far."""
     costs = {name: shape.numel() * min(shape) for name, shape in shapes.items()}
-    loads, owners = [0] * world, {}
+    loads, owners = [0] * min(world, len(shapes)), {}
+    spacing = world // len(loads)  # where ranks outnumber matrices, the owners are spread over the nodes
     for name in sorted(costs, key=costs.__getitem__, reverse=True):
-        owners[name] = loads.index(min(loads))
-        loads[owners[name]] += costs[name]
+        idlest = loads.index(min(loads))
+        owners[name] = idlest * spacing
+        loads[idlest] += costs[name]
     return owners
 
 
@@ -134,5 +142,5 @@ class Orthogonalizer:
         received_sizes = [_overlap(each, parts[rank]) for each in owned]
         sent_sizes = [_overlap(owned[rank], each) for each in parts]
         dist.all_to_all_single(part[: sum(received_sizes)], sent, received_sizes, sent_sizes)
-        dist.all_gather_into_tensor(whole, part)
+        all_gather(whole, part)
         self._fill(incoming, whole)

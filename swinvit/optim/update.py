@@ -1,9 +1,8 @@
 """AdamW, SGD and Muon with clipping, loss scaling, skipping and EMA, all decided on the device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,28 +31,24 @@ class _Step:
     is_skipped: Tensor  # 1.0 or 0.0
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer:
     """Steps *holders*, which are whole parameters or ZeRO's flat partitions, alike."""
 
-    gradient_norm: Callable[[], Tensor]  # over all ranks, and still loss-scaled
     orthogonalize: Orthogonalizer
 
     def __init__(self, groups: list[Group], optim: Optim, scaler: LossScaler, ema: float) -> None:
-        numbered = [{"params": list(group.weights), "number": number} for number, group in enumerate(groups)]
-        super().__init__(numbered, {"lr": optim.lr})
         self.groups = groups
         self.optim = optim
         self.scaler = scaler
         self.ema = ema
         self.lr = optim.lr
-        # Both are by holder, and are kept out of `self.state`, which DeepSpeed rearranges.
-        self.slots: dict[str, dict[Tensor, Tensor]] = {}
+        self.slots: dict[str, dict[Tensor, Tensor]] = {}  # by kind and holder
         self.update_counts: dict[Tensor, Tensor] = {}
         self.muon_scales: list[tuple[Fragment, float]] = []
 
     def allocate(self, backend: Backend, names: dict[Tensor, str], shapes: dict[str, torch.Size]) -> None:
         """Once the back end has laid the weights out."""
-        self.gradient_norm = backend.gradient_norm
+        self.holders = backend.holders
         for group, holders in zip(self.groups, backend.holders, strict=True):
             self._allocate_group(group, holders)
             if group.rule == MUON:
@@ -99,8 +94,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def _sgd(self, step: _Step) -> None:
         momentum = self.optim.momentum
-        # The fused kernel wants no buffers where there is no momentum.
-        buffers = [buffer if momentum else None for buffer in self._state(MOMENT1, step)]
+        buffers = [self.slots[MOMENT1][holder] if momentum else None for holder in step.holders]
         sgd(
             step.holders,
             step.grads,
@@ -134,20 +128,17 @@ class Optimizer(torch.optim.Optimizer):
         torch._foreach_sub_(step.holders, updates)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        """DeepSpeed calls this once for each group, with only that group's holder in `param_groups`."""
+    def update(self, number: int, grads: list[Tensor], norm: Tensor) -> None:
+        """Steps one group. `norm` is that of all gradients on all ranks, and is still loss-scaled, as they are."""
         rules = {ADAMW: self._adamw, SGD: self._sgd, MUON: self._muon}
-        norm, loss_scale = self.gradient_norm().float(), self.scaler.scale
+        group, holders, loss_scale = self.groups[number], self.holders[number], self.scaler.scale
+        norm = norm.to(loss_scale)
         excess = (norm / loss_scale + CLIP_EPS) / (self.optim.clip or math.inf)
         divisor = loss_scale * excess.clamp(min=1)
         is_skipped = (~norm.isfinite()).float()
-        for entry in self.param_groups:
-            group, holders = self.groups[entry["number"]], entry["params"]
-            if not holders:
-                continue
-            device = holders[0].device  # the host, under offloading
-            grads = [holder.grad for holder in holders]
-            lr = self.lr * group.lr_scale
+        device = holders[0].device  # the host, under offloading
+        lr = self.lr * group.lr_scale
+        with torch.profiler.record_function(f"update of group {number}"):
             rules[group.rule](_Step(holders, grads, lr, group.weight_decay, divisor.to(device), is_skipped.to(device)))
 
     @torch.no_grad()

@@ -1,15 +1,16 @@
 """The contract of a back end: it holds the weights as fragments, runs a step, and tells its memory and traffic.
 
-Weights, gradients and optimiser state are fp32 on every back end, and half precision is autocast. So a back end
-changes where the numbers lie, and not what they are.
+Master weights, sums of gradients and optimiser state are fp32 on every back end, and half precision is autocast. In a
+bf16 run gradients and dense weights travel in bf16.
 """
 
 import os
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -22,7 +23,11 @@ from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 
 FP32_BYTES, HALF_BYTES = 4, 2
-BACKWARD_SHARE = 2 / 3  # of a pass's computing, behind which gradients can travel
+FORWARD_SHARE, BACKWARD_SHARE = 1 / 3, 2 / 3  # of a pass's computing
+M = TypeVar("M", bound=nn.Module)
+Names = dict[Tensor, str]  # of weights
+# Steps one group. It is given the group's number, its holders' gradients, and the norm of all gradients on all ranks.
+Update = Callable[[int, list[Tensor], Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class ModelSize:
     frozen: int
     optimizer_state: int
     muon: int  # those of `trained` that Muon updates
+    largest_region: int = 0
 
     @property
     def weights(self) -> int:
@@ -53,12 +59,18 @@ class StateBytes:
 
 
 @dataclass(frozen=True)
-class Traffic:
-    """The bytes that a rank sends in a step, on many ranks."""
+class Transfer:
+    bytes: float  # that a rank sends in a step, where ranks are many
+    collectives: int  # that it takes
+    is_within_nodes: bool = False
 
-    overlapped: float
-    cover: float  # the share of the step's computing that those can hide behind
-    exposed: float = 0
+
+@dataclass(frozen=True)
+class Traffic:
+    """What travels during one part of a step."""
+
+    transfers: list[Transfer]
+    cover: float  # the share of the step's computing that they can hide behind
 
 
 class Backend(ABC):
@@ -76,6 +88,8 @@ class Backend(ABC):
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
 
+    # What it costs
+
     @abstractmethod
     def state_bytes(self, size: ModelSize, world: int) -> StateBytes: ...
 
@@ -84,14 +98,28 @@ class Backend(ABC):
         return 0 if self.layout.precision == "fp32" else HALF_BYTES * size.weights
 
     @abstractmethod
-    def traffic(self, size: ModelSize, node_share: float) -> Traffic:
+    def traffic(self, size: ModelSize, node_share: float) -> list[Traffic]:
         """`node_share` is the share of all ranks whose own messages leave by one link."""
 
+    # Before it starts
+
+    def build(self, make: Callable[[], M], ranks: Ranks) -> M:
+        """Every rank makes the same module, on the host."""
+        return make()
+
+    def place(self, module: nn.Module, device: torch.device) -> None:
+        """Once its blocks are compiled."""
+        module.to(device)
+
+    def trying_alone(self, module: nn.Module, device: torch.device) -> AbstractContextManager[None]:
+        """Around a pass that a rank runs only to see whether it fits."""
+        return nullcontext()
+
     @abstractmethod
-    def attach(
-        self, module: nn.Module, optimizer: torch.optim.Optimizer, names: dict[Tensor, str], ranks: Ranks
-    ) -> None:
-        """Takes the module over, and sets `holders` and `fragments`."""
+    def attach(self, module: nn.Module, groups: list[Names], update: Update, ranks: Ranks) -> None:
+        """Takes the module over, and sets `holders` and `fragments`. `groups` are the optimiser's."""
+
+    # While it runs
 
     @property
     @abstractmethod
@@ -107,15 +135,15 @@ class Backend(ABC):
         """Gradients are averaged over the ranks."""
 
     @abstractmethod
-    def gradient_norm(self) -> Tensor:
-        """Over all ranks. The optimiser asks for it during its step."""
-
-    @abstractmethod
     def finish_step(self) -> Tensor:
         """After the last backward pass. Returns the gradient's norm, once the weights are updated."""
 
-    def own_part(self, weight: Tensor, name: str) -> tuple[Piece, Tensor]:
-        """Of a frozen weight, which has no fragment."""
+    def editing_weights(self, module: nn.Module) -> AbstractContextManager[None]:
+        """Between steps, around code that reads or changes weights element by element."""
+        return nullcontext()
+
+    def part_of(self, weight: Tensor, name: str) -> tuple[Piece, Tensor]:
+        """What this rank keeps of a weight for computing with, which its master copy in `fragments` may not be."""
         return Piece(name, 0, weight.numel()), weight.detach().view(-1)
 
     def close(self) -> None:
@@ -140,6 +168,8 @@ def accelerate_settings(**changes: str | None) -> Iterator[None]:
     variables = {name: value for name, value in os.environ.items() if not name.startswith("ACCELERATE_")}
     variables.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))
     forget_accelerator()
+    # These are about DeepSpeed's calls and accelerate's, which a user can do nothing about.
+    warnings.filterwarnings("ignore", r"`(torch\.distributed\.\w+|broadcast_buffers)` is deprecated")
     with clear_environment(), redirect_stdout(None):
         os.environ.update({name: value for name, value in (variables | changes).items() if value is not None})
         yield

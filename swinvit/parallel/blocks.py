@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from swinvit.models.encoder import Encoder
@@ -28,6 +28,16 @@ def wrap_forward(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callabl
     vars(module)["forward"] = wrap(module.forward)
 
 
+def dense_weights(module: nn.Module) -> dict[nn.Module, Tensor]:
+    """By their layers. Autocast rounds these before it uses them."""
+    weights: dict[nn.Module, Tensor] = {}
+    for layer in module.modules():
+        own = dict(layer.named_parameters(recurse=False))
+        if isinstance(layer, nn.Linear | nn.Conv2d) and "weight" in own:
+            weights[layer] = own["weight"]
+    return weights
+
+
 def encoders_in(module: nn.Module) -> list[Encoder]:
     return [part for part in module.modules() if isinstance(part, Encoder)]
 
@@ -42,6 +52,11 @@ def regions_of(module: nn.Module) -> list[nn.Module]:
         return [region for child in part.children() for region in within(child)]
 
     return within(module)
+
+
+def largest_region(module: nn.Module) -> int:
+    """In elements."""
+    return max((sum(weight.numel() for weight in region.parameters()) for region in regions_of(module)), default=0)
 
 
 def _recomputed(forward: Callable[..., Any], selective: bool) -> Callable[..., Any]:

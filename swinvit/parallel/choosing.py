@@ -8,12 +8,15 @@ from swinvit.parallel.backend import Backend
 from swinvit.parallel.ddp import DDP
 from swinvit.parallel.launcher import Launched, read_launcher
 from swinvit.parallel.layout import Layout
-from swinvit.parallel.zero import ZeRO
+from swinvit.parallel.zero_state import ShardedState
+from swinvit.parallel.zero_weights import ShardedWeights
 from swinvit.recipe.schema import Recipe
+
+BACKENDS: list[type[Backend]] = [DDP, ShardedState, ShardedState, ShardedWeights]  # by ZeRO stage
 
 
 def backend_for(layout: Layout) -> Backend:
-    return ZeRO(layout) if layout.zero else DDP(layout)
+    return BACKENDS[layout.zero](layout)
 
 
 def _choose_precision(recipe: Recipe, launched: Launched, device: torch.device) -> str:
@@ -40,10 +43,13 @@ def _choose_stage(recipe: Recipe, launched: Launched) -> int:
         say(f"Using the recipe's parallel.zero={stage}, not the launcher's stage {launched.zero}.")
     if recipe.parallel.offload and not stage:
         raise UserError("parallel.offload needs ZeRO. Set parallel.zero to 1, 2 or 3.")
+    if recipe.parallel.within_nodes and stage != 3:
+        raise UserError("parallel.within_nodes is for ZeRO-3. Set parallel.zero=3, or unset it.")
     return stage
 
 
-def choose_layout(recipe: Recipe, device: torch.device) -> Layout:
+def choose_layout(recipe: Recipe, device: torch.device, node_size: int = 0) -> Layout:
+    """`node_size` is the number of ranks in each node, where there are several nodes."""
     on_gpu = device.type == "cuda"
     launched = read_launcher(recipe, on_gpu)
     stage = _choose_stage(recipe, launched)
@@ -53,5 +59,6 @@ def choose_layout(recipe: Recipe, device: torch.device) -> Layout:
         precision=_choose_precision(recipe, launched, device),
         on_gpu=on_gpu,
         deterministic=recipe.train.deterministic,
+        shard_ranks=node_size if recipe.parallel.within_nodes else 0,
         zero_tuning=launched.zero_tuning,
     )

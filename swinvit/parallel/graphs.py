@@ -30,11 +30,11 @@ from swinvit.recipe.schema import Recipe
 AMPLE_MEMORY = 0.25  # of the GPU's; with this much free, validation has room beside the graphs
 
 
-def graph_obstacle(recipe: Recipe, layout: Layout, world: int, is_built_in: bool = True) -> str | None:
+def graph_obstacle(recipe: Recipe, layout: Layout, world: int) -> str | None:
     """Why a GPU cannot use graphs, if it cannot. The answer is the same on every rank."""
     if not layout.compiled:
         return "the blocks are not compiled"
-    if not is_built_in:
+    if not layout.is_built_in:
         return "swinvit cannot know that this model or objective is safe to record"
     if backend_for(layout).moves_weights:
         return "ZeRO-3 moves the weights"
@@ -48,13 +48,11 @@ def graph_obstacle(recipe: Recipe, layout: Layout, world: int, is_built_in: bool
     return None
 
 
-def with_micro_batch(
-    layout: Layout, recipe: Recipe, world: int, micro_batch_size: int, is_built_in: bool = True
-) -> Layout:
+def with_micro_batch(layout: Layout, recipe: Recipe, world: int, micro_batch_size: int) -> Layout:
     """The layout with all that follows from that size: how many micro-batches, and whether they are replayed."""
     layout = replace(layout, micro_steps=micro_steps_for(recipe, world, micro_batch_size))
     wanted = layout.on_gpu and recipe.train.cuda_graphs
-    return replace(layout, graphed=wanted and graph_obstacle(recipe, layout, world, is_built_in) is None)
+    return replace(layout, graphed=wanted and graph_obstacle(recipe, layout, world) is None)
 
 
 class Recorder:

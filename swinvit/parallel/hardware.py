@@ -23,8 +23,6 @@ from swinvit.parallel.layout import DTYPES
 from swinvit.parallel.ranks import Ranks
 from swinvit.processes import usable_cores
 
-# Dense bf16 TFLOP/s from NVIDIA's data sheets. The first name that matches counts.
-PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 STRAGGLER = 0.7  # of the median rate
 READ_STRAGGLER = STRAGGLER / 3  # since one read is a noisy sample
 TIMED_REPEATS = 4
@@ -38,10 +36,6 @@ RATES = {"matrix_tflops": "matrix rate", "all_reduce_gb_s": "all-reduce rate", "
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU"
-
-
-def peak_tflops(name: str) -> float | None:
-    return next((peak for known, peak in PEAK_TFLOPS.items() if known in name), None)
 
 
 def _commit() -> str | None:

@@ -1,6 +1,7 @@
 """Running a model over rows of a data set, each exactly once, on any number of ranks."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ from swinvit.parallel.tf32 import products_in
 from swinvit.recipe.preprocessing import Preprocessing
 
 BATCH_PIXELS = {"cpu": 1 << 19, "cuda": 1 << 23}
+MAX_BATCH = 1024
 TOP = 5
 
 
@@ -46,31 +48,46 @@ class Runner:
     workers: int | None = None
     on_batch: Callable[[], None] = lambda: None
     precision: str = "fp32"  # or tf32
+    in_step: bool = False  # whether the model's passes send messages, so that all ranks must run as many
+
+    @property
+    def batch_size(self) -> int:
+        return min(MAX_BATCH, max(1, BATCH_PIXELS[self.ranks.device.type] // self.inputs.size**2))
+
+    def _results(self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray) -> Iterator[np.ndarray]:
+        device = self.ranks.device
+        workers = default_workers(device, self.ranks.sharing_cores) if self.workers is None else self.workers
+        with Progress(f"Reading {reader.dataset.name}", len(rows)) as progress:
+            for images in load_rows(reader, rows, self.inputs, self.batch_size, workers, device):
+                result = function(images)
+                yield (result.float() if result.is_floating_point() else result).cpu().numpy()
+                progress.advance(len(images))
+                self.on_batch()
+
+    def _keep_in_step(self, function: Callable[[Tensor], Tensor], passes: int) -> None:
+        for _ in range(passes):
+            function(torch.zeros(1, 3, self.inputs.size, self.inputs.size, device=self.ranks.device))
+            self.on_batch()
 
     def _apply_to_share(
         self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray
-    ) -> list[np.ndarray]:
-        device = self.ranks.device
-        workers = default_workers(device, self.ranks.sharing_cores) if self.workers is None else self.workers
-        batch_size = min(1024, max(1, BATCH_PIXELS[device.type] // self.inputs.size**2))
-        results = []
-        progress = Progress(f"Reading {reader.dataset.name}", len(rows))
-        with progress, torch.no_grad(), products_in(self.precision):
-            for images in load_rows(reader, rows, self.inputs, batch_size, workers, device):
-                result = function(images)
-                results.append((result.float() if result.is_floating_point() else result).cpu().numpy())
-                progress.advance(len(images))
-                self.on_batch()
-        return results
+    ) -> list[np.ndarray] | Outage:
+        shares = split_evenly(range(len(rows)), self.ranks.world)
+        share = shares[self.ranks.rank]
+        results, outage = [], None
+        try:
+            for result in self._results(function, reader, rows[share.start : share.stop]):
+                results.append(result)
+        except Outage as error:
+            outage = error
+        if self.in_step:
+            self._keep_in_step(function, math.ceil(max(map(len, shares)) / self.batch_size) - len(results))
+        return outage or results
 
     def apply(self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray) -> np.ndarray:
         """`function`'s result for each row, in order, on every rank."""
-        share = split_evenly(range(len(rows)), self.ranks.world)[self.ranks.rank]
-        own: list[np.ndarray] | Outage
-        try:
-            own = self._apply_to_share(function, reader, rows[share.start : share.stop])
-        except Outage as outage:
-            own = outage
+        with torch.no_grad(), products_in(self.precision):
+            own = self._apply_to_share(function, reader, rows)
         results = []
         for of_rank in self.ranks.gather(own):
             if isinstance(of_rank, Outage):

@@ -22,7 +22,14 @@ class Layout:
     compiled: bool = False
     graphed: bool = False
     deterministic: bool = False
+    is_built_in: bool = True  # whether swinvit knows all that the model and the objective do
+    shard_ranks: int = 0  # under stage 3, how many hold a copy of the weights between them; 0 if it takes all
     zero_tuning: dict[str, int | bool] = field(default_factory=dict)  # from the user's DeepSpeed config file
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        """Of gradients and dense weights between ranks. fp16 has too little range for a sum over micro-batches."""
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     def autocast(self) -> torch.autocast:
         device_type = "cuda" if self.on_gpu else "cpu"

@@ -6,7 +6,7 @@ import socket
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -26,12 +26,23 @@ TIMEOUT = timedelta(hours=6)  # the watchdog ends a stuck job long before, and c
 
 
 @dataclass(frozen=True)
+class Circle:
+    """Ranks that send to one another directly."""
+
+    group: dist.ProcessGroup | None  # None for all ranks
+    size: int
+    place: int  # of this rank among them
+
+
+@dataclass(frozen=True)
 class Ranks:
     rank: int = 0
     world: int = 1
     device: torch.device = CPU
     host_group: dist.ProcessGroup | None = None  # gloo, so that agreeing on something never waits for the GPU
     saving_group: dist.ProcessGroup | None = None  # for the thread that writes checkpoints
+    # This rank's node, and then the ranks at its place in every node. Where nodes are not alike, all ranks as one.
+    circles: tuple[Circle, ...] = ()
 
     @property
     def leads(self) -> bool:
@@ -42,11 +53,16 @@ class Ranks:
         """How many ranks divide `usable_cores()` between them. Slurm's own tasks each have theirs."""
         return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
-    def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+    @property
+    def node_size(self) -> int:
+        """The number of ranks in each node, or 0 unless there are several nodes that are alike."""
+        return self.circles[0].size if len(self.circles) > 1 else 0
+
+    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+        """Every rank's value, on every rank. Another thread than the main one needs a group of its own."""
         values = [value] * self.world
         if self.world > 1:
-            dist.all_gather_object(values, value, self.host_group)
+            dist.all_gather_object(values, value, group or self.host_group)
         return values
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -99,6 +115,19 @@ def _new_gloo_group() -> dist.ProcessGroup:
     group = dist.new_group(backend="gloo", timeout=TIMEOUT)
     assert isinstance(group, dist.ProcessGroup)  # every rank is a member
     return group
+
+
+def circles_for(hosts: list[str], rank: int) -> tuple[Circle, ...]:
+    """`hosts` has that of each rank. All ranks must call this together."""
+    world, size = len(hosts), hosts.count(hosts[0])
+    nodes = [list(range(first, first + size)) for first in range(0, world, size)]
+    are_alike = hosts == [host for host in dict.fromkeys(hosts) for _ in range(size)]
+    if not are_alike or size in (1, world):
+        return (Circle(None, world, rank),)
+    node, _ = dist.new_subgroups_by_enumeration(nodes, TIMEOUT)
+    across, _ = dist.new_subgroups_by_enumeration([list(places) for places in zip(*nodes)], TIMEOUT)
+    assert isinstance(node, dist.ProcessGroup) and isinstance(across, dist.ProcessGroup)
+    return Circle(node, size, rank % size), Circle(across, len(nodes), rank // size)
 
 
 @contextmanager
@@ -175,4 +204,4 @@ def join() -> Ranks:
         torch.set_num_threads(1)
     else:
         torch.set_num_threads(max(1, usable_cores() // ranks.sharing_cores))
-    return ranks
+    return replace(ranks, circles=circles_for(ranks.gather(socket.gethostname()), ranks.rank))

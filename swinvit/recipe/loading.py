@@ -131,8 +131,14 @@ def explain(error: ValidationError, depth: int = 2) -> str:
     return "\n".join(f"{opening}{', or '.join(messages)}." for opening, messages in complaints.items())
 
 
+def _require_a_list(overrides: Sequence[str]) -> None:
+    if isinstance(overrides, str):
+        raise UserError(f"Overrides are a list of key=value strings, such as {overrides.split()}.")
+
+
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`recipe` is a path or the name of a shipped recipe; each override is a `key=value` string."""
+    _require_a_list(overrides)
     path = find_document(recipe, "configs")
     settings = _inherited(path)
     for override in overrides:
@@ -153,6 +159,7 @@ def chosen_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def with_overrides(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    _require_a_list(overrides)
     changes: dict[str, Any] = {}
     for override in overrides:
         changes |= _parse_override(override)

@@ -331,6 +331,8 @@ class Parallel(Section):
     """Choose a stage of DeepSpeed's ZeRO, or 0 for DDP. If unset, it follows `accelerate launch`, or else is 0."""
     offload: bool = False
     """If true, the optimiser's state stays in host memory, and under ZeRO-3 so do the weights."""
+    within_nodes: bool = False
+    """Under ZeRO-3, each node holds a copy of the weights, which then cross the network only once a step."""
     activation_checkpointing: Count | Literal["selective"] = 0
     """A number n recomputes every n-th block in the backward pass, and `true` recomputes all of them. `selective`
     recomputes all blocks but keeps their matrix products."""
@@ -426,6 +428,8 @@ class Recipe(Section):
             raise ValueError("mixup and CutMix work on pairs of images, so train.micro_batch_size must be even")
         if self.parallel.offload and self.parallel.zero == 0:
             raise ValueError("parallel.offload needs ZeRO; set parallel.zero to 1, 2 or 3")
+        if self.augment.arguments and not self.augment.custom:
+            raise ValueError("augment.arguments is for augment.custom; name that, or remove the arguments")
         if self.data.holdout and self.data.val:
             raise ValueError("data.holdout and data.val both name the validation set; keep one")
         return self

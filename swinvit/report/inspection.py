@@ -116,12 +116,13 @@ def inspect_weights(weights: str, images: str, out: Path, count: int, ema: bool,
     return out / PAGE
 
 
-def log_figures(model: Encoder, corpus: Corpus, board: SummaryWriter, step: int) -> None:
+def log_figures(model: Encoder, corpus: Corpus, board: SummaryWriter | None, step: int) -> None:
     reader, rows = corpus.first_samples()
     if corpus.validation:
         reader, rows = corpus.validation[0].reader, corpus.validation[0].rows
     rows = rows[:: max(1, len(rows) // IMAGES_IN_TRAINING)][:IMAGES_IN_TRAINING]
-    for name, figure in inspect_model(
-        model, reader, rows[[decodes(data) for data in reader.read(rows)]]
-    ).figures.items():
-        board.add_figure(f"inspect/{name}", figure, step, close=False)
+    decodable = rows[[decodes(data) for data in reader.read(rows)]]
+    inspection = inspect_model(model, reader, decodable)
+    if board:
+        for name, figure in inspection.figures.items():
+            board.add_figure(f"inspect/{name}", figure, step, close=False)

@@ -12,7 +12,7 @@ from swinvit.errors import UserError
 from swinvit.files import NewerFormat, checksum, digest, flush_to_disk, read_json, write_json
 from swinvit.runs.provenance import Origin
 
-VERSION = 1
+VERSION = 2  # which may have a kind of state in several files. One that has none such still says 1
 MANIFEST = "checkpoint.json"
 
 
@@ -28,7 +28,7 @@ class ScalerState:
 class Manifest(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    version: int = VERSION
+    version: int = 1
     step: int
     milestone: bool  # whether it is kept for good
     transfer: list[str]  # the protocols that were due on it
@@ -42,8 +42,25 @@ class Manifest(BaseModel):
     def origin(self) -> Origin:
         return Origin.model_validate(self.card["origin"])
 
+    def files_of(self, kind: str) -> list[str]:
+        return [name for name in self.files if _holds(name, kind)]
+
     def checksum_of(self, kind: str) -> str | None:
-        return self.files.get(f"{kind}.safetensors")
+        checksums = [self.files[name] for name in self.files_of(kind)]
+        return digest(checksums) if len(checksums) > 1 else next(iter(checksums), None)
+
+    def with_files(self, files: dict[str, str]) -> "Manifest":
+        has_parts = any("-of-" in name for name in files)
+        return self.model_copy(update={"files": files, "version": VERSION if has_parts else 1})
+
+
+def file_name(kind: str, part: int, parts: int) -> str:
+    """`part` counts from 0."""
+    return f"{kind}.safetensors" if parts == 1 else f"{kind}-{part + 1}-of-{parts}.safetensors"
+
+
+def _holds(name: str, kind: str) -> bool:
+    return re.fullmatch(rf"{re.escape(kind)}(-\d+-of-\d+)?\.safetensors", name) is not None
 
 
 def folder_for(run: Path, step: int) -> Path:
@@ -73,7 +90,7 @@ def write_manifest(checkpoint: Path, manifest: Manifest) -> None:
 
 
 def damage(checkpoint: Path, only: str | None = None) -> str | None:
-    """What is wrong with a checkpoint, or with `only` one of its files."""
+    """What is wrong with a checkpoint, or with `only` one kind of its state."""
     try:
         manifest = read_json(checkpoint / MANIFEST, VERSION)
     except NewerFormat:
@@ -83,7 +100,7 @@ def damage(checkpoint: Path, only: str | None = None) -> str | None:
     if manifest.pop("checksum", None) != digest(manifest):
         return f"{MANIFEST} fails its checksum"
     for name, expected in manifest["files"].items():
-        if only not in (None, name):
+        if only and not _holds(name, only):
             continue
         if not (checkpoint / name).is_file():
             return f"{name} is missing"

@@ -92,7 +92,7 @@ class Due:
             return False
         stored = read_json(self.results(protocol))
         request = stored.get("request") or request_of(_as_saved(self.manifest).transfer)
-        has_same_weights = stored["origin"]["checksum"] in self.manifest.files.values()
+        has_same_weights = stored["origin"]["checksum"] in map(self.manifest.checksum_of, ("model", "ema"))
         has_same_data = all(is_up_to_date(entry, versions) for entry in stored["results"])
         return request == request_of(self.transfer) and has_same_weights and has_same_data
 

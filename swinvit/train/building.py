@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from swinvit.data.corpus import Corpus, Subset, open_corpus
 from swinvit.data.randomness import key
 from swinvit.errors import UserError
-from swinvit.models.adapt import adapt, head_classes
+from swinvit.models.adapt import adapt, carry_over, head_classes
 from swinvit.models.catalog import build, named_config
 from swinvit.models.encoder import Encoder
-from swinvit.models.formats.weights import load_model, read_preprocessing
+from swinvit.models.formats.weights import load_model, read_card, read_preprocessing
 from swinvit.objectives.catalog import make_objective, objective_type
 from swinvit.objectives.contract import Objective
 from swinvit.optim.groups import freeze
@@ -42,8 +43,20 @@ def _architecture_settings(recipe: Recipe) -> dict[str, Any]:
     return settings | {"image_size": recipe.data.image_size}
 
 
+def _extended_model(recipe: Recipe, weights: str, classes: list[str]) -> Encoder:
+    if recipe.model.init_head == "mapped":
+        raise UserError("A model of your own cannot take over the head of other weights. Set model.init_head=zero.")
+    model, source = _new_model(recipe, classes), load_model(weights)
+    carry_over(source, model)
+    model.card = source.card
+    return model
+
+
 def _adapted_model(recipe: Recipe, weights: str, classes: list[str]) -> Encoder:
-    source = load_model(weights, model=recipe.model.name if is_user_code(recipe.model.name) else None)
+    code = recipe.model.name if is_user_code(recipe.model.name) else None
+    if code and not read_card(weights).config.needs_code:
+        return _extended_model(recipe, weights, classes)
+    source = load_model(weights, model=code)
     old_classes = None
     if recipe.model.init_head == "mapped":
         old_classes = head_classes(source.card)
@@ -62,7 +75,7 @@ def _new_model(recipe: Recipe, classes: list[str]) -> Encoder:
             f"{name} has batch norm, which depends on the layout. "
             "Use layer or group norm, as timm:resnetv2_50x1_bit does."
         )
-    for part, weight in model.classifier.named_parameters():
+    for part, weight in model.get_submodule(model.last_layer_name).named_parameters():
         torch.nn.init.constant_(weight, recipe.model.head_bias if part == "bias" else 0.0)
     return model
 
@@ -75,16 +88,25 @@ def _check_model(recipe: Recipe, model: Encoder) -> None:
         if size < full_size and (fault := model.size_fault(size)):
             raise UserError(f"ramp.stages: {fault}.")
     wanting_blocks = {
-        "optim.name": recipe.optim.name == "muon",
+        "optim.name=muon": recipe.optim.name == "muon",
         "optim.layer_decay": recipe.optim.layer_decay != 1,
         "train.compile": recipe.train.compile is True,
         "parallel.activation_checkpointing": recipe.parallel.activation_checkpointing,
     }
     for setting, wants_blocks in wanting_blocks.items():
         if wants_blocks and not model.all_blocks():
-            raise UserError(f"{setting} works on blocks, and none were found in this model. Unset it.")
+            raise UserError(f"{setting} works on blocks, and none were found. Unset it, or define all_blocks().")
     if recipe.run.inspect_every and model.insides(full_size) is None:
         raise UserError("Only a ViT or a Swin can be inspected. Unset run.inspect_every.")
+
+
+def _check_objective(objective: Objective) -> None:
+    model = objective.model
+    if any(isinstance(layer, _BatchNorm) and layer not in model.batch_norms() for layer in objective.modules()):
+        raise UserError(f"{type(objective).__name__} has batch norm, which depends on the layout. Use layer norm.")
+    last_layer = [weight for weight in model.get_submodule(model.last_layer_name).parameters() if weight.ndim > 1]
+    if any(not (weight.requires_grad or weight.is_meta or weight.any()) for weight in last_layer):
+        raise UserError("model.freeze holds the head at zero, so nothing could learn. Set model.init_head=mapped.")
 
 
 def build_objective(recipe: Recipe, classes: list[str]) -> Objective:
@@ -95,4 +117,5 @@ def build_objective(recipe: Recipe, classes: list[str]) -> Objective:
     _check_model(recipe, model)
     objective = make_objective(model, recipe)
     freeze(objective.stored_weights(), recipe.model.freeze)
+    _check_objective(objective)
     return objective

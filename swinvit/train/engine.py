@@ -1,11 +1,10 @@
 """An objective, its optimiser and a back end, joined so that they take steps."""
 
-import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from swinvit.data.loading.batches import Batch
 from swinvit.errors import UserError
@@ -33,12 +32,16 @@ def _nothing() -> None:
     pass
 
 
-def summed_loss(losses: Tensor, batch: Batch) -> Tensor:
-    if not isinstance(losses, Tensor) or losses.shape[:1] != (len(batch),):
+def summed_loss(objective: Objective, losses: Tensor, batch: Batch) -> Tensor:
+    is_a_tensor = isinstance(losses, Tensor)
+    if not is_a_tensor or losses.shape[:1] != (len(batch),) or (losses.ndim > 1 and not objective.returns_terms):
+        found = f"the shape {list(losses.shape)}" if is_a_tensor else f"a {type(losses).__name__}"
         raise UserError(
-            "An objective's forward must return the loss of each sample, as a tensor [B] or [B, ...]. A mean over the "
-            'micro-batch would depend on the layout, so pass reduction="none".'
+            f"{type(objective).__name__}.forward returned {found}. Return the loss of each sample, as a tensor "
+            f'[{len(batch)}]. A mean over the micro-batch would depend on the layout, so pass reduction="none".'
         )
+    if not losses.requires_grad:
+        raise UserError(f"The losses of {type(objective).__name__} have no gradient. Do not detach them.")
     return losses.sum()
 
 
@@ -52,13 +55,15 @@ class Engine:
         self.batch_size = recipe.train.batch_size
 
         weights = self.objective.stored_weights()
+        self.weights = weights
         self.shapes = {name: weight.shape for name, weight in weights.items()}  # stage 3 is about to hide them
         self.frozen = {name: weight for name, weight in weights.items() if not weight.requires_grad}
         names: dict[Tensor, str] = {weight: name for name, weight in weights.items() if weight.requires_grad}
         self.scaler = LossScaler(is_dynamic=layout.precision == "fp16", device=ranks.device)
         self.optimizer = Optimizer(groups_of(self.objective), recipe.optim, self.scaler, recipe.train.ema)
         self.backend = backend_for(layout)
-        self.backend.attach(self.objective, self.optimizer, names, ranks)
+        groups = [{weight: names[weight] for weight in group.weights} for group in self.optimizer.groups]
+        self.backend.attach(self.objective, groups, self.optimizer.update, ranks)
         self.optimizer.allocate(self.backend, names, self.shapes)
 
     def update(self, batches: Iterable[Batch], lr: float, meanwhile: Callable[[], None] = _nothing) -> StepResult:
@@ -74,7 +79,7 @@ class Engine:
             weight = 1 / self.batch_size if batch.counts else 0.0
             with self.backend.micro_step(is_last):
                 with self.prepared.one_pass(batch, self.layout.graphed):
-                    loss = summed_loss(self.backend.wrapped(batch), batch) * weight
+                    loss = summed_loss(self.objective, self.backend.wrapped(batch), batch) * weight
                 if is_last:
                     meanwhile()
                 self.backend.backward(loss * (loss_scale * self.ranks.world))  # a back end averages over the ranks
@@ -83,6 +88,11 @@ class Engine:
         self.scaler.observe(norm.isfinite())
         self.optimizer.update_average()
         return StepResult(total, norm)
+
+    def after_step(self, step: int) -> None:
+        if type(self.objective).after_step is not Objective.after_step:
+            with torch.no_grad(), self.backend.editing_weights(self.objective):
+                self.objective.after_step(step, self.ranks)
 
     def close(self) -> None:
         self.prepared.forget_graphs()
@@ -101,24 +111,11 @@ class Engine:
     def held(self, kind: str) -> list[tuple[Piece, Tensor]]:
         """This rank's pieces of one kind of state. A frozen weight has no moments, and is its own average."""
         frozen = self.frozen if kind in (MODEL, EMA) else {}
-        parts = [self.backend.own_part(weight, name) for name, weight in frozen.items()]
+        if self.backend.is_sharded and not (self.backend.moves_weights or self.ranks.leads):
+            frozen = {}  # every rank has them whole, and only one may count them
+        parts = [self.backend.part_of(weight, name) for name, weight in frozen.items()]
         return self.trained_pieces(kind) + [(piece, values) for piece, values in parts if piece.length]
 
     def buffers(self) -> dict[str, Tensor]:
         """The tensors that are no weights. Every rank holds them whole."""
         return {name: tensor for name, tensor in self.objective.stored_tensors().items() if name not in self.shapes}
-
-    def replica(self, kind: str = MODEL) -> Objective:
-        """A plain copy with whole weights, which a rank can run on its own. All ranks must ask for it."""
-        self.prepared.make_room()
-        sizes = [shape.numel() for shape in self.shapes.values()]
-        flat = torch.zeros(sum(sizes), device=self.ranks.device)
-        whole = dict(zip(self.shapes, flat.split(sizes)))
-        for piece, values in self.held(kind):
-            whole[piece.name][piece.start : piece.stop] = values
-        if self.backend.is_sharded:
-            self.ranks.sum(flat)
-        filled = {name: nn.Parameter(whole[name].view(shape), False) for name, shape in self.shapes.items()}
-        blanks = self.prepared.blank.stored_tensors()
-        in_place_of = {id(blanks[name]): tensor for name, tensor in (self.buffers() | filled).items()}
-        return copy.deepcopy(self.prepared.blank, in_place_of).eval()

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swinvit.data.images.augment import Apply, apply_plainly, draw_augmentation
 from swinvit.models.attention import Attention
@@ -54,11 +54,10 @@ def disagreement(case: Case, kernel: Kernel, layout: Layout, device: torch.devic
     generator = torch.Generator().manual_seed(0)
     inputs, d_out = torch.randn(2, 2, *case.shape, generator=generator).to(device)
     inputs.requires_grad_()
-    trial = copy.deepcopy(case.layer).eval()
-    trial.requires_grad_()
-    for weight in trial.parameters():  # a new layer's attention is too even to show a mistake
-        weight.data.copy_(torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5)
-    trial.to(device)
+    drawn = {}
+    for weight in case.layer.parameters():  # a new layer's attention is too even to show a mistake
+        drawn[id(weight)] = nn.Parameter(torch.randn(weight.shape, generator=generator) * weight.shape[-1] ** -0.5)
+    trial = copy.deepcopy(case.layer, drawn).eval().to(device)
 
     # A block is tried with drop-path, with factors that show if they go to the wrong image or branch.
     paths = DropPath(d_out.new_tensor([0.5, 1.5])), DropPath(d_out.new_tensor([1.25, 0.75]))

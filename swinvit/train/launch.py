@@ -15,7 +15,7 @@ from swinvit.console import say
 from swinvit.data.corpus import Corpus, Subset
 from swinvit.data.remote.addresses import is_remote
 from swinvit.errors import Diverged, Outage, UserError
-from swinvit.parallel.choosing import choose_layout
+from swinvit.parallel.choosing import backend_for, choose_layout
 from swinvit.parallel.layout import Layout, shares
 from swinvit.parallel.ranks import join
 from swinvit.parallel.stopping import OUTAGE
@@ -115,7 +115,7 @@ def _launch(corpus: Corpus, layout: Layout, hosts: list[str], signals: StopSigna
     """Returns None if it ran out of memory and all ranks can try again."""
     gc.collect()  # an earlier run in this process is a cycle of objects that holds device memory
     recipe, ranks = corpus.recipe, join()
-    objective = build_objective(recipe, corpus.classes)
+    objective = backend_for(layout).build(lambda: build_objective(recipe, corpus.classes), ranks)
     folder = RunFolder.of(recipe)
     lock = Lock(folder.path)
     with ExitStack() as held:
@@ -147,7 +147,7 @@ def run_recipe(
     """Trains, or continues what `run.dir` holds."""
     ranks = join()
     recipe = with_weights_inputs(recipe)
-    layout = choose_layout(recipe, ranks.device)
+    layout = choose_layout(recipe, ranks.device, ranks.node_size)
     shares(recipe, ranks.world)  # refuses a batch that is too small
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it
     torch.use_deterministic_algorithms(recipe.train.deterministic)

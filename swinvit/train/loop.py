@@ -19,19 +19,19 @@ def _take_step(run: Run, feed: Feed, step: int) -> None:
     recipe, timeline, ranks = run.corpus.recipe, run.corpus.timeline, run.place.ranks
     run.checkpointer.raise_if_failed()
     run.profiler.before_step(step)
-    if recipe.model.dropout or recipe.model.attention_dropout or not run.engine.prepared.is_built_in:
+    if recipe.model.dropout or recipe.model.attention_dropout or not run.engine.layout.is_built_in:
         torch.manual_seed(key(recipe.train.seed, f"dropout on rank {ranks.rank}", step))
     lr = learning_rate(timeline, step)
     try:
         result = run.engine.update(feed.take(), lr, meanwhile=feed.read_ahead)
     except torch.OutOfMemoryError as error:
         raise StepOutOfMemory from error
-    run.engine.objective.after_step(step, ranks)
+    run.engine.after_step(step)
 
     done = step + 1
     run.stopping.wait()
     if done == timeline.total or done % recipe.run.log_every == 0:
-        run.monitor.log_step(done, lr, result)
+        run.monitor.log_step(done, lr, result, run.engine.objective)
 
 
 def _after_step(run: Run, done: int) -> str | None:

@@ -1,11 +1,13 @@
 """Estimates of what a rank holds on its device."""
 
 import math
+from dataclasses import replace
 
 from swinvit.models.cost import Storage
 from swinvit.objectives.contract import Objective
 from swinvit.optim.groups import MUON, Group, parameter_groups
 from swinvit.parallel.backend import FP32_BYTES, ModelSize
+from swinvit.parallel.blocks import largest_region
 from swinvit.parallel.choosing import backend_for
 from swinvit.parallel.layout import Layout
 
@@ -24,12 +26,13 @@ def size_of(objective: Objective) -> ModelSize:
         frozen=sum(weight.numel() for weight in objective.parameters() if not weight.requires_grad),
         optimizer_state=sum(group.elements * len(group.state_kinds(has_ema)) for group in groups),
         muon=sum(group.elements for group in groups if group.rule == MUON),
+        largest_region=largest_region(objective),
     )
 
 
 class MemoryEstimate:
     def __init__(self, objective: Objective, layout: Layout, world: int, checkpointing: int | str) -> None:
-        recipe, backend = objective.recipe, backend_for(layout)
+        recipe, backend = objective.recipe, backend_for(replace(layout, micro_steps=2))  # the costlier case
         storage = Storage(
             half=layout.precision != "fp32",
             checkpointing=checkpointing,

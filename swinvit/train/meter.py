@@ -7,7 +7,8 @@ import torch
 
 from swinvit.models.cost import TRAINING_FLOP_PER_MAC
 from swinvit.objectives.contract import Objective
-from swinvit.parallel.hardware import device_name, peak_tflops
+from swinvit.parallel.cards import peak_tflops
+from swinvit.parallel.hardware import device_name
 from swinvit.parallel.ranks import Ranks
 from swinvit.recipe.timeline import Timeline
 

@@ -48,11 +48,13 @@ def gpu_bytes(device: torch.device) -> int | None:
 
 
 def ballast_bytes(objective: Objective, estimate: MemoryEstimate, layout: Layout, world: int, count: int) -> int:
-    """What a real step holds beyond a trial, which has the whole weights and keeps no gradient."""
+    """What a real step holds beyond a trial, which keeps no gradient."""
+    backend, muon = backend_for(layout), MUON_WORKSPACE * estimate.size.muon
     weights = sum(weight.nbytes for weight in objective.parameters())
-    muon = MUON_WORKSPACE * estimate.size.muon
-    if backend_for(layout).is_sharded:
+    if backend.is_sharded:
         muon //= world
+    if backend.moves_weights:
+        return estimate.state + estimate.kept_weights + muon + estimate.read_ahead(count)
     return max(0, estimate.state - weights) + muon + estimate.read_ahead(count)
 
 
@@ -63,20 +65,21 @@ def _drop_gradient(weight: Tensor) -> None:
 def _run_pass(prepared: Prepared, count: int, graphed: bool, device: torch.device, held: int) -> None:
     objective, recipe = prepared.objective, prepared.objective.recipe
     with ExitStack() as hooks:
+        hooks.enter_context(prepared.backend.trying_alone(objective, device))
         for weight in objective.parameters():
             if weight.requires_grad:
                 hooks.callback(weight.register_post_accumulate_grad_hook(_drop_gradient).remove)
         ballast = torch.empty(held, dtype=torch.uint8, device=device)
         batch = largest_batch(objective.needs(recipe), count, recipe.data.image_size, device)
         with prepared.one_pass(batch, graphed):
-            loss = summed_loss(objective(batch), batch)
+            loss = summed_loss(objective, objective(batch), batch)
         loss.backward()
         del ballast
 
 
 def _fits(prepared: Prepared, layout: Layout, ranks: Ranks, count: int, held: int) -> bool:
     """Whether the step's own forward and backward pass succeed on this rank, beside `held` bytes of other things."""
-    graphed = with_micro_batch(layout, prepared.objective.recipe, ranks.world, count, prepared.is_built_in).graphed
+    graphed = with_micro_batch(layout, prepared.objective.recipe, ranks.world, count).graphed
     buffers = {buffer: buffer.clone() for buffer in prepared.objective.buffers()}
     try:
         _run_pass(prepared, count, graphed, ranks.device, held)

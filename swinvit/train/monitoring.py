@@ -3,10 +3,13 @@
 import math
 from collections.abc import Mapping
 
+import torch
+
 from swinvit.data.corpus import Corpus
 from swinvit.data.loading.bad_samples import BadSamples
 from swinvit.data.loading.loader import BadSample
 from swinvit.errors import Diverged
+from swinvit.objectives.contract import Objective
 from swinvit.optim.loss_scaling import LossScaler
 from swinvit.runs.checkpoints import ScalerState
 from swinvit.runs.log import Log
@@ -14,9 +17,7 @@ from swinvit.train.engine import StepResult
 from swinvit.train.meter import Compute, Meter
 from swinvit.train.place import Place
 
-_REMEDY = (
-    "The last good checkpoint is kept: branch from it with run.branch_from and a lower optim.lr or another train.seed."
-)
+_REMEDY = "Try a lower optim.lr or another train.seed. Any checkpoint from before is kept, for run.branch_from."
 
 
 class Monitor:
@@ -49,9 +50,11 @@ class Monitor:
             self.place.check_lock()
             self.log.write(done, values)
 
-    def log_step(self, done: int, lr: float, result: StepResult) -> None:
+    @torch.no_grad()
+    def log_step(self, done: int, lr: float, result: StepResult, objective: Objective) -> None:
         values = self.meter.read(done, result.loss.item())
         values |= {"lr": lr, "grad_norm": result.gradient_norm.item()}
+        values = {name: float(value) for name, value in objective.figures().items()} | values
         state = self.check_health()
         values |= {"skipped": int(state.skipped), "bad_samples": len(self.bad.rows)}
         if self.scaler.is_dynamic:

@@ -17,10 +17,10 @@ from swinvit.runs.watchdog import Watchdog
 
 @dataclass(frozen=True)
 class Hooks:
-    """All are called on rank 0."""
+    """They are called on rank 0. `draw_figures` may be called on the others too, with no board, to keep in step."""
 
     transfer_is_due: Callable[[Path], None] | None = None  # given the run folder, once a due checkpoint is whole
-    draw_figures: Callable[[Encoder, Corpus, SummaryWriter, int], None] | None = None  # given the step last
+    draw_figures: Callable[[Encoder, Corpus, SummaryWriter | None, int], None] | None = None  # given the step last
     has_begun: Callable[[Path], None] | None = None  # given the run folder, at each start
 
 

@@ -15,11 +15,12 @@ from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 from swinvit.train.choices import Choices
 from swinvit.train.fusing import fuse_layers
-from swinvit.user_code import is_user_code
 
 
 def _without_values(objective: Objective) -> Objective:
-    blanks = {id(weight): nn.Parameter(weight.to("meta"), weight.requires_grad) for weight in objective.parameters()}
+    blanks = {}
+    for weight in objective.parameters():
+        blanks[id(weight)] = nn.Parameter(torch.empty(weight.shape, device="meta"), weight.requires_grad)
     return copy.deepcopy(objective, blanks)
 
 
@@ -28,17 +29,18 @@ class Prepared:
 
     def __init__(self, objective: Objective, layout: Layout, ranks: Ranks, choices: Choices | None = None) -> None:
         recipe, model = objective.recipe, objective.model
-        self.objective = objective.to(ranks.device).train()
+        self.objective = objective.train()
+        self.backend = backend_for(layout)
         self.blank = _without_values(objective)  # still plain, for validation to fill in
-        self.is_built_in = model.architecture.is_built_in and not is_user_code(recipe.train.objective)
 
         fuse_layers(model, recipe, layout, ranks, choices or Choices())
         if recipe.train.has_bf16_residual(layout.precision):
             model.residual_dtype = torch.bfloat16
         checkpoint_blocks(objective.all_blocks(), recipe.parallel.activation_checkpointing)
         if layout.compiled:
-            has_hooks_inside = backend_for(layout).moves_weights
-            compile_blocks(objective, embedding=not has_hooks_inside, whole=self.is_built_in)
+            has_hooks_inside = self.backend.moves_weights
+            compile_blocks(objective, embedding=not has_hooks_inside, whole=layout.is_built_in)
+        self.backend.place(objective, ranks.device)
         self.graphs = Graphs(model) if layout.on_gpu and layout.compiled else None
         wrap_forward(objective, layout.autocast())
 

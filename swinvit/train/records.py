@@ -7,7 +7,7 @@ from pathlib import Path
 from swinvit.data.corpus import Corpus
 from swinvit.files import checksum
 from swinvit.models.encoder import Encoder
-from swinvit.models.formats.weights import read_weights
+from swinvit.models.formats.weights import read_card
 from swinvit.objectives.catalog import objective_type
 from swinvit.recipe.loading import CODE_KEYS
 from swinvit.recipe.schema import Recipe
@@ -27,8 +27,7 @@ def identity_of(corpus: Corpus) -> Identity:
     """Besides its settings, that is a run's data and the files that the settings name."""
     recipe, identity = corpus.recipe, corpus.identity()
     if recipe.model.init:
-        card, _ = read_weights(recipe.model.init)
-        identity[INITIAL_WEIGHTS] = card.digest()
+        identity[INITIAL_WEIGHTS] = read_card(recipe.model.init).digest()
     for name, path in objective_type(recipe).files(recipe).items():
         identity[name] = checksum(path)
     for key, code in code_in(recipe).items():

@@ -17,7 +17,7 @@ from swinvit.train.monitoring import Monitor
 from swinvit.train.place import Place, Start
 from swinvit.train.profiling import Profiler
 from swinvit.train.records import origin_of
-from swinvit.train.saving import restore_state, restore_weights
+from swinvit.train.restoring import require_same_architecture, restore
 from swinvit.train.setting_up import Setup, set_up
 from swinvit.train.validation import Validator
 
@@ -59,10 +59,10 @@ def assemble_run(corpus: Corpus, objective: Objective, layout: Layout, place: Pl
     compute = Compute(corpus.timeline, objective)
 
     if start.checkpoint:
-        restore_weights(objective, start.checkpoint)
+        require_same_architecture(objective, start.checkpoint)
     setup = set_up(objective, layout, ranks, start.too_large)
     if start.checkpoint:
-        restore_state(setup.engine, start.checkpoint)
+        restore(setup.engine, start.checkpoint)
 
     workers = recipe.data.workers
     if workers is None:

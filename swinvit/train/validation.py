@@ -1,5 +1,7 @@
 """Scoring and inspecting the weights during a run, on a plain copy of them."""
 
+from functools import partial
+
 from swinvit.data.corpus import Corpus
 from swinvit.models.card import Card
 from swinvit.objectives.contract import Figures
@@ -8,6 +10,7 @@ from swinvit.parallel.inference import Runner
 from swinvit.train.engine import Engine
 from swinvit.train.monitoring import Monitor
 from swinvit.train.place import Place
+from swinvit.train.replicas import replica
 
 PREFIXES = {MODEL: "val_", EMA: "val_ema_"}
 
@@ -21,11 +24,13 @@ class Validator:
         self.card = card
         self.monitor = monitor
         self.draw_figures = place.hooks.draw_figures
-        self.runner = Runner(card.preprocessing, place.ranks, workers, lambda: place.watchdog.beat("validating"))
+        self.in_step = engine.backend.moves_weights
+        beat = partial(place.watchdog.beat, "validating")
+        self.runner = Runner(card.preprocessing, place.ranks, workers, beat, in_step=self.in_step)
 
     def _assess(self, kind: str) -> Figures:
         with self.engine.layout.autocast():
-            figures = self.engine.replica(kind).assess(self.corpus, self.runner)
+            figures = replica(self.engine, kind).assess(self.corpus, self.runner)
         return {PREFIXES[kind] + name: value for name, value in figures.items()}
 
     def validate(self, done: int) -> None:
@@ -38,7 +43,8 @@ class Validator:
         self.monitor.write(done, figures)
 
     def inspect(self, done: int) -> None:
-        model = self.engine.replica().model
-        if self.monitor.log and self.draw_figures:
-            model.card = self.card
-            self.draw_figures(model, self.corpus, self.monitor.log.board, done)
+        model = replica(self.engine).model
+        model.card = self.card
+        board = self.monitor.log.board if self.monitor.log else None
+        if self.draw_figures and (board or self.in_step):
+            self.draw_figures(model, self.corpus, board, done)

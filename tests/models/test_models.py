@@ -26,6 +26,8 @@ PUBLISHED = {  # parameters, GMAC
     "vit_base_patch16_224": (86_567_656, 17.58),
     "vit_large_patch16_224": (304_326_632, 61.60),
     "vit_huge_patch14_224": (632_045_800, 167.40),
+    "vit_giant_patch14_224": (1_012_611_432, 267.18),
+    "vit_gigantic_patch14_224": (1_844_440_680, 483.95),
     "swin_tiny_patch4_window7_224": (28_288_354, 4.51),
     "swin_small_patch4_window7_224": (49_606_258, 8.77),
     "swin_base_patch4_window7_224": (87_768_224, 15.47),

@@ -12,8 +12,7 @@ from helpers import ROOT
 
 import swinvit
 from swinvit.errors import UserError
-from swinvit.parallel.choosing import choose_layout
-from swinvit.parallel.zero import deepspeed_config
+from swinvit.parallel.choosing import backend_for, choose_layout
 
 # As transformers' documentation has them, with "auto" for what the training script decides.
 USUAL_STAGE_3 = {
@@ -64,7 +63,7 @@ def test_the_shipped_configs(name, zero):
 def test_a_deepspeed_config_file_is_honoured(tmp_path, capsys):
     layout = layout_under(with_deepspeed_file(tmp_path, USUAL_STAGE_3))
     assert (layout.zero, layout.precision, layout.offload) == (3, "bf16", True)
-    given = deepspeed_config(layout, 1000)["zero_optimization"]
+    given = backend_for(layout).config(torch.nn.Linear(2, 2))["zero_optimization"]
     assert (given["reduce_bucket_size"], given["overlap_comm"]) == (5e6, True)
     assert "sub_group_size, steps_per_print." in capsys.readouterr().err
 

@@ -4,8 +4,8 @@ import json
 import shutil
 
 import pytest
-import torch
 from helpers import EVERYTHING_ON, events, last_checkpoint, on_ranks, series, small, train
+from readers import distance
 from safetensors.torch import load_file
 
 pytestmark = pytest.mark.xdist_group("layouts")
@@ -56,7 +56,7 @@ for zero in range(4):
     RUNS[f"nan always zero{zero}"] = (2, "tiny_vit", [stage, "run.checkpoint_every=5"], "nan from 6")
     RUNS[f"muon zero{zero}"] = (2 + zero % 2, "tiny_vit_fast", [stage, *FAST])
     RUNS[f"held zero{zero}"] = (2, "tiny_vit", [stage, *WIDE], "held")
-    RUNS[f"left zero{zero}"] = (2, "tiny_vit", [stage, "train.steps=2"], "left behind")
+    RUNS[f"left zero{zero}"] = (2, "tiny_vit", [stage, "train.steps=2", "train.precision=bf16"], "left behind")
     RUNS[f"step runs out zero{zero}"] = (2, "tiny_vit", [stage, "train.steps=4"], "step runs out")
 RUNS["trial runs out"] = (2, "tiny_vit", ["parallel.zero=1", "train.steps=4"], "trial runs out")
 RUNS["no headers"] = (2, "tiny_vit", ["train.compile=true"], "no headers")
@@ -133,12 +133,6 @@ def excluded_keys(shapes):
 
 def tensors(run, kind="model"):
     return load_file(last_checkpoint(run) / f"{kind}.safetensors")
-
-
-def distance(first, second):
-    assert first.keys() == second.keys()
-    flat = [torch.cat([side[name].flatten() for name in first]) for side in (first, second)]
-    return ((flat[0] - flat[1]).norm() / flat[1].norm()).item()
 
 
 @pytest.mark.parametrize("name", SAME_LOSSES)
@@ -219,7 +213,7 @@ def test_lasting_nans_stop_the_run_and_keep_the_last_good_checkpoint(runs, zero)
 @pytest.mark.parametrize("zero", range(4))
 def test_plan_knows_what_ranks_hold(runs, zero):
     predicted, held = runs.notes(f"held zero{zero}", 0)
-    assert predicted == pytest.approx(held, rel=0.1)
+    assert 0.9 * held < predicted < 1.15 * held  # it also counts buckets that live only during a backward pass
 
 
 def test_no_excluded_sample_reaches_the_model_and_every_other_does(runs, shapes):

@@ -35,6 +35,14 @@ def test_a_run_continues_on_its_index_and_exclusion_list(v1):
     assert call("evaluate", "run", "packed", "--leaks", "dedup", "--json")["n"] == 8
 
 
+def test_a_run_continues_from_a_checkpoint_in_parts(v1):
+    shutil.rmtree(v1 / "run" / "checkpoints")
+    shutil.copytree(ROOT / "tests" / "stored" / "checkpoint-v2", v1 / "run" / "checkpoints" / "step-000000004")
+    train("recipe.yaml", [])
+    expected = json.loads((v1 / "losses.json").read_text())
+    assert [series(v1 / "run")[step] for step in range(5, 9)] == pytest.approx(list(expected.values())[4:], abs=1e-4)
+
+
 def test_its_list_excludes_but_proves_nothing_and_dedup_completes_its_folder(v1, capsys):
     corpus = open_corpus(swinvit.load_recipe("recipe.yaml"))
     assert len(corpus.excluded) == 1 and not corpus.clean_against

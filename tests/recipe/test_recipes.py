@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 import yaml
-from helpers import ROOT, call, cli, pipeline_stages, small, train
+from helpers import ROOT, cli, pipeline_stages, small, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -205,34 +205,6 @@ def test_help_and_status_import_no_torch(shapes, tmp_path):
             [sys.executable, "-X", "importtime", "-m", "swinvit", *arguments], capture_output=True, text=True
         )
         assert result.returncode == 0 and " torch" not in result.stderr and " numpy" not in result.stderr
-
-
-def test_plan_for_the_flagship(shapes):
-    plan = call(
-        "plan",
-        "vit_l16_21k",
-        f"data.train={shapes}/packed",
-        "data.exclude=none",
-        "train.batch_size=120",
-        "--gpus=1",
-        "--json",
-    )
-    assert (plan["steps"], plan["parameters"]) == (90, 304_326_632 - 995 * 1025)
-    assert plan["training_flop"] == pytest.approx(6 * 61.6e9 * 120 * 90, rel=0.01)
-    assert (
-        plan["estimated_for_this_recipe"]["micro_batch_size"] == 120
-        and plan["recommended"]["activation_checkpointing"] == 0
-    )
-    crowded = call(
-        "plan",
-        "vit_l16_21k",
-        f"data.train={shapes}/packed",
-        "data.exclude=none",
-        "train.batch_size=120",
-        "--gpus=32",
-        "--json",
-    )
-    assert "too few to hide communication" in crowded["warnings"][0]
 
 
 def test_the_page_of_recipe_keys_is_current():

@@ -1,5 +1,7 @@
 """Code as a user would write it, which tests name in recipes."""
 
+import copy
+
 import torch
 from torch import nn
 
@@ -41,10 +43,32 @@ class Mixer(swinvit.Encoder):
         self.feature_dim = width
         self.stem = nn.Conv2d(3, width, 8, 8)
         self.blocks = nn.ModuleList(nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width)) for _ in range(2))
-        self.head = nn.Linear(width, num_classes)
+        self.head = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, num_classes))
 
     def tokens(self, images, drops=None):
         x = self.stem(images).flatten(2).mT
         for block in self.blocks:
             x = x + block(x).tanh()
         return x
+
+
+class Taught(swinvit.Objective):
+    """After each step it moves a frozen teacher, and clamps one of its own weights."""
+
+    def __init__(self, model, recipe):
+        super().__init__(model, recipe)
+        self.teacher = copy.deepcopy(model).requires_grad_(False)
+        self.scale = nn.Parameter(torch.ones(3))
+
+    def forward(self, batch):
+        features = self.model.features(batch.images)
+        difference = features - self.teacher.features(batch.images.flip(3))
+        return (difference.square().mean(1) + self.model.classifier(features).logsumexp(1)) * self.scale.mean()
+
+    def after_step(self, step, ranks):
+        for teacher, student in zip(self.teacher.parameters(), self.model.parameters()):
+            teacher.lerp_(student, 0.5)
+        self.scale.clamp_(min=0.997)
+
+    def figures(self):
+        return {"scale": self.scale.mean()}

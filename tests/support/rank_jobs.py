@@ -4,8 +4,12 @@ import gc
 import json
 import os
 import sys
+import time
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from importlib import import_module
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -14,11 +18,16 @@ import torch
 from swinvit import load_recipe
 from swinvit.data.loading.batches import BatchMaker
 from swinvit.errors import UserError
+from swinvit.jobs.pretraining import _draw_figures
+from swinvit.objectives import contract
 from swinvit.objectives.classification import Softmax
 from swinvit.parallel import blocks
-from swinvit.train import compiling, engine, launch, micro_batch, preparing
+from swinvit.parallel.ranks import circles_for, join
+from swinvit.train import checkpoint_files, compiling, engine, launch, micro_batch, preparing, saving
 from swinvit.train.memory import size_of
+from swinvit.train.place import Hooks
 from swinvit.train.run import Run
+from swinvit.train.setting_up import set_up
 
 RANK = int(os.environ["RANK"])
 
@@ -70,7 +79,7 @@ def held(notes):
         if batch.random.positions.start == run.share.start:  # made during the step before, beside its activations
             return
         estimate = run.engine.backend.state_bytes(size_of(run.engine.prepared.blank), run.place.ranks.world)
-        snapshots = sum(snapshot.nbytes for snapshot in run.checkpointer.saver.snapshots.values())
+        snapshots = run.checkpointer.saver.snapshot.nbytes
         notes[:] = estimate.total, tensor_bytes() - before - snapshots
 
     return on_each_batch(measure)
@@ -124,16 +133,15 @@ def bytes_written():
 
 
 def sent(notes):
-    """Bytes a parameter, in each step."""
-    update = engine.Engine.update
+    """Bytes a parameter, from the start of each step to that of the next."""
+    update, totals = engine.Engine.update, []
 
     def counting(self, *arguments, **options):
+        time.sleep(0.3)  # for the weights that the last step has left on their way
+        totals.append(bytes_written() / sum(shape.numel() for shape in self.shapes.values()))
+        notes[:] = [later - earlier for earlier, later in pairwise(totals)]
         self.ranks.gather(None)
-        before = bytes_written()
-        result = update(self, *arguments, **options)
-        self.ranks.gather(None)
-        notes.append((bytes_written() - before) / sum(shape.numel() for shape in self.shapes.values()))
-        return result
+        return update(self, *arguments, **options)
 
     return mock.patch.object(engine.Engine, "update", counting)
 
@@ -154,7 +162,7 @@ def small_gpu(notes, trial_limits=(99, 99), step_limit=99):
     def running_out(self, batch):
         in_trial = not batch.images.any()
         notes.append(["trial" if in_trial else "step", len(batch)])
-        if len(batch) > (trial_limits[RANK] if in_trial else step_limit):
+        if len(batch) > (trial_limits[RANK % 2] if in_trial else step_limit):
             raise torch.OutOfMemoryError
         return forward(self, batch)
 
@@ -165,7 +173,71 @@ def small_gpu(notes, trial_limits=(99, 99), step_limit=99):
         yield
 
 
+@cache
+def as_two_nodes():
+    ranks = join()
+    return replace(ranks, circles=circles_for(["a", "a", "b", "b"], ranks.rank))
+
+
+@contextmanager
+def small_parts(notes):
+    write = saving.write_safetensors
+
+    def noting(path, *arguments):
+        notes.append(path.name)
+        return write(path, *arguments)
+
+    with (
+        mock.patch.object(saving, "write_safetensors", noting),
+        mock.patch.multiple(checkpoint_files, PART_BYTES=300_000, CHUNK_BYTES=100_000),
+    ):
+        yield
+
+
+@contextmanager
+def whole_weights(notes):
+    """The bytes of all whole dense weights and copies of them, as a share of what the model's take in bf16."""
+    saved, forward, hits = [], Softmax.forward, contract.hits
+
+    def note(moment):
+        shapes = {(1152, 384), (384, 384), (1536, 384), (384, 1536)}
+        live = [t for t in (*gc.get_objects(), *saved) if isinstance(t, torch.Tensor) and not t.is_meta]
+        storages = [t.untyped_storage() for t in live if tuple(t.shape) in shapes or tuple(t.shape[::-1]) in shapes]
+        sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+        notes.append([moment, sum(sizes.values()) / (2 * 12 * 12 * 384**2)])
+
+    def keep(tensor):
+        saved.append(tensor)
+        return tensor
+
+    def forward_pass(self, batch):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            losses = forward(self, batch)
+        note("after a forward pass")
+        saved.clear()
+        return losses
+
+    def setting_up(objective, *arguments):
+        note("built")
+        return set_up(objective, *arguments)
+
+    def validating(*arguments):
+        note("validating")
+        return hits(*arguments)
+
+    with (
+        mock.patch.object(Softmax, "forward", forward_pass),
+        mock.patch("swinvit.train.run.set_up", setting_up),
+        mock.patch.object(contract, "hits", validating),
+    ):
+        yield
+
+
 PROBES = {
+    "two nodes": lambda notes: mock.patch.object(launch, "join", as_two_nodes),
+    "small parts": small_parts,
+    "uneven validation": lambda notes: mock.patch("swinvit.parallel.inference.MAX_BATCH", 3),
+    "whole weights": whole_weights,
     "compiled": quick_compiler,
     "rows": rows,
     "nan once": nan_at({3}),
@@ -180,11 +252,13 @@ PROBES = {
     "step runs out": partial(small_gpu, step_limit=4),
 }
 
+import_module("deepspeed")
+gc.freeze()  # every run collects garbage many times, and need not look through the libraries
 for name, overrides, *probe in json.loads(Path(sys.argv[1]).read_text()):
     recipe, notes = load_recipe(name, overrides), []
     with PROBES[probe[0]](notes) if probe else nullcontext():
         try:
-            launch.run_recipe(recipe)
+            launch.run_recipe(recipe, hooks=Hooks(draw_figures=_draw_figures))
         except UserError as error:
             if probe not in (["nan from 6"], ["no headers"]):
                 raise

@@ -55,6 +55,13 @@ def tensor_files(run):
     return {path.name: path.read_bytes() for path in last_checkpoint(run).glob("*.safetensors")}
 
 
+def distance(first, second):
+    """Between two sets of named tensors, relative to the second."""
+    assert first.keys() == second.keys()
+    flat = [torch.cat([side[name].flatten() for name in first]) for side in (first, second)]
+    return ((flat[0] - flat[1]).norm() / flat[1].norm()).item()
+
+
 def rendered(page):
     """The page's DOM after its scripts have run in a real browser."""
     if not (browser := shutil.which("chromium")):

@@ -18,6 +18,7 @@ from swinvit.parallel.inference import Runner
 from swinvit.parallel.ranks import Ranks
 from swinvit.train import checkpointing, compiling, launch
 from swinvit.train.engine import Engine
+from swinvit.train.replicas import replica
 from swinvit.train.run import Run
 from swinvit.train.validation import Validator
 
@@ -51,7 +52,7 @@ def noting_assessment(validator, done):
 
 
 def extract_features_and_close(run):
-    model, runner = run.engine.replica().model, Runner(run.card.preprocessing, RANKS, 0, precision="tf32")
+    model, runner = replica(run.engine).model, Runner(run.card.preprocessing, RANKS, 0, precision="tf32")
     features = runner.apply(model.features, run.corpus.first_samples()[0], np.arange(3))
     outcome["has features"] = features.shape == (3, model.feature_dim)
     close(run)

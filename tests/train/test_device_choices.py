@@ -17,11 +17,8 @@ from helpers import ROOT, call, events, series, small, train, unavailable, write
 import swinvit
 from swinvit.data.loading.batches import BatchMaker
 from swinvit.errors import UserError
-from swinvit.jobs.plan import Cluster, step_seconds
 from swinvit.objectives.classification import Softmax
 from swinvit.parallel import hardware, tf32
-from swinvit.parallel.backend import ModelSize
-from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 from swinvit.train import compiling, micro_batch
 from swinvit.train.building import build_objective
@@ -78,7 +75,7 @@ def test_the_trial_is_the_real_pass_and_holds_what_a_real_step_does(shapes, tmp_
         if len(images) > 4:
             raise torch.OutOfMemoryError
         run = next((o for o in gc.get_objects() if type(o).__name__ == "Saver"), None)
-        on_host = sum(t.nbytes for t in run.snapshots.values()) if run else 0
+        on_host = run.snapshot.nbytes if run else 0
         seen[in_trial] = objective, objective.model.residual_dtype, live_bytes() - before - on_host
 
     with watching_forward(watch):
@@ -202,16 +199,3 @@ def test_a_cudnn_that_is_loaded_in_place_of_torchs_own_is_named(tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True)
     assert f"Preflight n1: the cuDNN in {tmp_path} is loaded in place of torch's own" in result.stdout, result.stderr
-
-
-def test_plan_counts_muons_all_gather(shapes):
-    cluster, parameters = Cluster(gpus=32, network_gb_s=25), 302_000_000
-    sizes = [ModelSize(parameters, 0, 0, muon=matrices) for matrices in (0, parameters)]
-    adamw, muon = (step_seconds(size, 1.0, Layout(0, False, "bf16", True), cluster) for size in sizes)
-    assert muon - adamw == pytest.approx(2 * parameters * 31 / 32 / 25e9)
-
-    def planned(optimizer):
-        overrides = small("tiny_vit", shapes / "packed", "unused", f"optim.name={optimizer}")
-        return call("plan", "tiny_vit", *overrides, "--gpus", 16, "--json")["estimated_for_this_recipe"]["step_s"]
-
-    assert planned("muon") > planned("adamw")

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 import swinvit
 from swinvit.train.building import build_objective
+from swinvit.user_code import load_code
 
 pytestmark = pytest.mark.xdist_group("own code")
 EXAMPLES, OWN = ROOT / "examples", ROOT / "tests" / "support" / "own_code.py"
@@ -35,9 +36,11 @@ CASES = {
     "encoder without labels": (1, [*PLAIN, f"model.name={OWN}:Mixer", f"train.objective={OWN}:TwoViews"]),
     "timm": (3, [*TIMM_VIT, "optim.name=muon", "parallel.activation_checkpointing=true", "optim.layer_decay=0.8"]),
 }
+TAUGHT = [f"train.objective={OWN}:Taught", "model.dim=72"]  # so that some weights are large
+CASES |= {f"teacher zero{stage}": (stage, TAUGHT) for stage in (1, 3)}
 for stage in range(4):
-    CASES[f"frozen zero{stage}"] = (stage, FINE)
-    CASES[f"frozen muon zero{stage}"] = (stage, [*FINE, "optim.name=muon_all"])
+    CASES[f"frozen zero{stage}"] = (stage, FINE if stage == 2 else [*FINE, "optim.name=muon"])
+CASES["frozen adamw zero3"] = (3, FINE)
 
 
 def overrides(shapes, run, *more):
@@ -94,6 +97,37 @@ def test_an_example_is_short_and_uses_only_documented_names(path):
 def test_every_public_name_is_in_the_manual():
     manual = (ROOT / "docs" / "python.md").read_text()
     assert [name for name in swinvit.__all__ if f"swinvit.{name}" not in manual or not getattr(swinvit, name)] == []
+
+
+def test_a_weight_that_is_clamped_after_each_step_stays_so_and_is_logged(runs):
+    for name in ("teacher zero1", "teacher zero3"):
+        assert series(runs / "two" / name, "scale")[8] == pytest.approx(0.997)
+
+
+def test_a_head_of_several_layers_passes_the_gradient_on(runs):
+    assert stored(runs / "alone" / "encoder", "moment1")["stem.weight"].any()
+
+
+def test_a_head_that_would_stay_at_zero_is_refused(shapes, tmp_path):
+    with pytest.raises(swinvit.UserError, match="holds the head at zero"):
+        swinvit.pretrain("tiny_vit", overrides(shapes, tmp_path, "model.freeze=[head]"))
+
+
+def test_a_changed_model_starts_from_the_weights_of_the_plain_one(runs, shapes, capsys):
+    plain = runs / "alone" / "loss"
+    recipe = swinvit.load_recipe("tiny_vit", overrides(shapes, "unused", *CASES["attention"][1], f"model.init={plain}"))
+    state = build_objective(recipe, CLASSES).model.state_dict()
+    assert torch.equal(state["blocks.1.attn.qkv.weight"], stored(plain)["blocks.1.attn.qkv.weight"])
+    assert "4 tensors are not in model.init, and start anew: blocks.0.attn.gate.weight" in capsys.readouterr().err
+
+
+def test_each_file_gets_the_modules_beside_it_as_they_are_now(tmp_path):
+    for folder, value in (("a", 1), ("b", 2), ("b", 3)):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "main.py").write_text("import beside\ndef value():\n    return beside.VALUE\n")
+        (tmp_path / folder / "beside.py").write_text(f"VALUE = {value}")
+        code = load_code(f"{tmp_path / folder}/main.py:value")
+        assert code.value() == value and [file.name for file in code.files] == ["main.py", "beside.py"]
 
 
 def test_an_objectives_own_state_is_saved(runs):
@@ -175,7 +209,9 @@ def test_a_changed_file_is_a_changed_setting_and_a_moved_one_is_not(shapes, tmp_
         ("class Loss(swinvit.Objective): pass\n", "has no class or function L"),
         ("class L: pass\n", "must be a subclass of swinvit.Objective"),
         ("class L(swinvit.Objective):\n def forward(s, b): return s.model(b.images).mean()\n", "loss of each sample"),
-        ("class L(swinvit.Objective):\n def forward(s, b): return s.model.features(b.images)\n", "head.weight"),
+        ("class L(swinvit.Objective):\n def forward(s, b): return s.model.features(b.images)[:, 0]\n", "head.weight"),
+        ("class L(swinvit.Objective):\n def forward(s, b): return s.model(b.images)\n", r"the shape \[16, 5\]"),
+        ("class L(swinvit.Objective):\n targets = 'nothing'\n", "one of swinvit.Targets"),
     ],
 )
 def test_a_mistake_in_the_users_file_is_named(shapes, tmp_path, body, message):

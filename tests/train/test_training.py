@@ -183,7 +183,7 @@ def test_a_profile_and_mfu_on_request(shapes, tmp_path):
         small("tiny_vit", shapes / "packed", tmp_path, "train.steps=6", "run.profile_at=2", "run.peak_tflops=0.1"),
     )
     trace = json.loads((tmp_path / "profile" / "step-2.json").read_text())
-    assert sum(event.get("name") == "Optimizer.step#Optimizer.step" for event in trace["traceEvents"]) == 3
+    assert sum(event.get("name") == "update of group 0" for event in trace["traceEvents"]) == 3
     flop = swinvit.load_model(tmp_path).card.origin.flop / 6 / 16
     assert series(tmp_path, "mfu")[6] == pytest.approx(series(tmp_path, "images_per_s")[6] * flop / 0.1e12)
 

@@ -3,11 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors.torch import save_file
-
 from swinvit.console import warn
 from swinvit.errors import UserError
-from swinvit.files import checksum, read_json, write_json
+from swinvit.files import read_json, write_json
 from swinvit.models.attention import Projections
 from swinvit.models.card import Card
 from swinvit.models.custom import CustomConfig
@@ -16,6 +14,7 @@ from swinvit.models.formats import timm_format, transformers_format
 from swinvit.models.formats.weights import ORIGIN_FILE, assemble, read_weights
 from swinvit.models.vit import ViT, ViTConfig
 from swinvit.outputs import Format, Output
+from swinvit.runs.tensor_files import in_file_order, write_safetensors
 
 PREPROCESSOR = "preprocessor_config.json"
 
@@ -85,12 +84,12 @@ def export(weights: str, out: Path, library: str = "timm", backbone: bool = Fals
         warn(f"{library} cannot store data.value_range. Scale deep images from {list(value_range)} to 8 bits for it.")
     files, state = (timm_format if library == "timm" else transformers_format).write(card, state)
     with output.replacing() as folder:
-        tensors = {name: tensor.contiguous() for name, tensor in state.items()}
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        state = in_file_order(state)
+        exported = write_safetensors(folder / "model.safetensors", state, state.values(), {"format": "pt"})
         files[ORIGIN_FILE] = {
             "version": 1,
             "origin": card.origin.to_json(),
-            "exported": checksum(folder / "model.safetensors"),
+            "exported": exported,
             "value_range": value_range,
         }
         for name, content in files.items():

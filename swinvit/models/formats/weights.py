@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from swinvit.console import warn
 from swinvit.disks import explain
@@ -20,6 +19,7 @@ from swinvit.models.formats import timm_format, transformers_format
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs import checkpoints
 from swinvit.runs.provenance import Origin
+from swinvit.runs.tensor_files import read_blanks, read_tensor
 
 ORIGIN_FILE = "swinvit.json"
 
@@ -94,12 +94,23 @@ def _with_origin(card: Card, folder: Path) -> Card:
     return replace(card, origin=Origin.model_validate(stored["origin"]))
 
 
-def _read_published(folder: Path) -> tuple[Card, State]:
+def _read_state(paths: list[Path], with_values: bool) -> State:
+    """The image model's tensors, in fp32."""
+    state = {}
+    for path in paths:
+        for name, blank in read_blanks(path).items():
+            if not name.startswith("objective."):
+                tensor = read_tensor(path, name) if with_values else blank
+                state[name] = tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+    return state
+
+
+def _read_published(folder: Path, with_values: bool) -> tuple[Card, State]:
     if missing := _missing_files(folder):
         raise UserError(f"{folder} has no {missing[0]}. {_remedy_for(missing[0])}")
     stored = read_json(folder / "config.json")
     try:
-        state = load_file(folder / "model.safetensors")
+        state = _read_state([folder / "model.safetensors"], with_values)
         if "architecture" in stored:
             card, state = timm_format.read(stored, state)
         else:
@@ -129,28 +140,32 @@ def read_preprocessing(weights: str) -> Preprocessing:
     """Without the pass over the tensors that a checksum takes."""
     folder = _folder_of(weights)
     if _is_published(folder):
-        return _read_published(folder)[0].preprocessing
+        return _read_published(folder, with_values=False)[0].preprocessing
     checkpoint = checkpoints.find_checkpoint(folder, only=checkpoints.MANIFEST)
     return card_from_json(checkpoints.read_manifest(checkpoint).card).preprocessing
 
 
-def read_weights(weights: str | Path, ema: bool = False) -> tuple[Card, State]:
-    folder = _folder_of(str(weights))
-    file = "ema.safetensors" if ema else "model.safetensors"
-    is_published = _is_published(folder)
-    if not is_published:
-        folder = checkpoints.find_checkpoint(folder, only=file)
-    if ema and not (folder / file).exists():
-        raise UserError(f"{weights} has no moving average of the weights. Leave out --ema, or train with train.ema.")
-    if is_published:
-        card, state = _read_published(folder)
-        origin = card.origin.updated(weights=str(weights), checksum=checksum(folder / file))
+def read_weights(weights: str | Path, ema: bool = False, with_values: bool = True) -> tuple[Card, State]:
+    folder, kind = _folder_of(str(weights)), "ema" if ema else "model"
+    no_average = UserError(f"{weights} has no moving average of the weights. Leave out --ema, or train with train.ema.")
+    if _is_published(folder):
+        if ema:
+            raise no_average
+        card, state = _read_published(folder, with_values)
+        origin = card.origin.updated(weights=str(weights), checksum=checksum(folder / "model.safetensors"))
         return replace(card, origin=origin), state
+    folder = checkpoints.find_checkpoint(folder, only=kind)
     manifest = checkpoints.read_manifest(folder)
+    if not manifest.files_of(kind):
+        raise no_average
     card = card_from_json(manifest.card)
-    state = {name: tensor for name, tensor in load_file(folder / file).items() if not name.startswith("objective.")}
-    origin = card.origin.updated(weights=str(folder.absolute()), checksum=manifest.files[file])
+    state = _read_state([folder / name for name in manifest.files_of(kind)], with_values)
+    origin = card.origin.updated(weights=str(folder.absolute()), checksum=manifest.checksum_of(kind))
     return replace(card, origin=origin.updated(ema=True) if ema else origin), state
+
+
+def read_card(weights: str | Path, ema: bool = False) -> Card:
+    return read_weights(weights, ema, with_values=False)[0]
 
 
 def assemble(card: Card, state: State) -> Encoder:
@@ -158,11 +173,10 @@ def assemble(card: Card, state: State) -> Encoder:
     # Built-in models have no buffers, so they need not be initialised first.
     with torch.device("meta" if card.config.is_built_in else "cpu"):
         model = build(card.config)
-    in_fp32 = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in state.items()}
     try:
-        model.load_state_dict(in_fp32, assign=True)
+        model.load_state_dict(state, assign=True)
     except RuntimeError as error:
-        raise UserError(f"The weights {card.origin.weights or ''} do not fit their own config. {error}") from None
+        raise UserError(f"The weights {card.origin.weights or ''} do not fit their model. {error}") from None
     model.card = card
     return model.eval()
 
