@@ -2,7 +2,7 @@
 # as deep, and captions of up to 64 tokens. The data needs a .txt member for each image.
 # Departures: AdamW and T5's tokenizer, and no parallel prediction. The length and the batch are placeholders for your
 # own data's; nothing this large has been trained with it.
-model: {name: vit_base_patch16_224, pool: mean, weight_init: xavier}
+model: {name: vit_base_patch16_224, pool: mean, weight_init: big_vision}
 data: {exclude: required, image_size: 224, val_crop: 1.0, val_squash: true}
 augment: {crop: none, flip: false}
 train: {objective: caption, epochs: 10, batch_size: 8192}

@@ -77,11 +77,13 @@ def evaluate(
 
 def _results_table(entries: list[dict[str, Any]]) -> list[str]:
     from swinvit.report.table import percent
+    from swinvit.runs.due import setting_of
 
     has_clean_column = any(entry["clean"] for entry in entries)
     rows = []
     for entry in entries:
         row = {name: entry[name] for name in ("task", "protocol", "setting", "metric", "n")}
+        row["setting"] = setting_of(entry)
         row["accuracy (%)"] = percent(entry)
         if has_clean_column:
             clean = entry["clean"]
@@ -100,7 +102,9 @@ def transfer(
     protocol: Annotated[
         list[str] | None, typer.Option(help="fewshot (the default), knn, linear, finetune or vtab.")
     ] = None,
-    rule: Annotated[str, typer.Option(help="Whose fine-tuning: vit, bit or swin.")] = "vit",
+    rule: Annotated[
+        str, typer.Option(help="The fine-tuning: vit, bit or layerwise; for ImageNet also vit512, swin or mae.")
+    ] = "vit",
     seeds: Annotated[int | None, typer.Option(help="3 on frozen features and 1 for fine-tuning, if not given.")] = None,
     shots: Annotated[list[int] | None, typer.Option(help="In place of 1, 5, 10 and 25.")] = None,
     lr: Annotated[list[float] | None, typer.Option(help="In place of the fine-tuning rule's grid.")] = None,

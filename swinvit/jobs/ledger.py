@@ -67,11 +67,11 @@ def _is_another_run(command: Command, run: Path) -> bool:
     saved = checkpoints.list_checkpoints(run)
     if not saved:
         return False
-    from swinvit.train.building import corpus_for, with_weights_inputs
+    from swinvit.train.building import corpus_for, with_real_model
     from swinvit.train.records import identity_of
 
     assert command.recipe
-    recipe = with_weights_inputs(command.recipe)
+    recipe = with_real_model(command.recipe)
     manifest = checkpoints.read_manifest(saved[-1])
     return bool(differences(manifest, recipe, identity_of(corpus_for(recipe))))
 

@@ -25,7 +25,7 @@ from swinvit.parallel.layout import shares
 from swinvit.recipe.schema import Recipe
 from swinvit.recipe.timeline import Timeline
 from swinvit.runs.folder import RunFolder
-from swinvit.train.building import build_objective, corpus_for, with_weights_inputs
+from swinvit.train.building import build_objective, corpus_for, with_real_model
 from swinvit.train.memory import size_of
 from swinvit.train.meter import Compute
 from swinvit.train.records import code_in, identity_of
@@ -121,7 +121,7 @@ def make_plan(
     recipe: Recipe, cluster: Cluster, samples: int | None = None, classes: int | None = None
 ) -> dict[str, Any]:
     """With `samples` or `classes`, the data is not opened."""
-    recipe = with_weights_inputs(recipe)
+    recipe = with_real_model(recipe)
     data = _stated_data(recipe, samples, classes) if samples or classes else _checked_data(recipe, cluster)
     with torch.device("cpu" if recipe.model.init or code_in(recipe) else "meta"):
         objective = build_objective(recipe, data.classes)

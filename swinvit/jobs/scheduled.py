@@ -24,6 +24,7 @@ from swinvit.recipe.schema import Recipe, Transfer
 from swinvit.runs import checkpoints
 from swinvit.runs.due import Due, Versions, request_of, transfer_folder
 from swinvit.runs.folder import RunFolder
+from swinvit.transfer.names import RULES_WITH_A_GRID, rule_on
 from swinvit.transfer.options import FROZEN, Options, options_from
 
 MAX_ATTEMPTS = 2
@@ -61,7 +62,7 @@ def versions_of(transfer: Transfer) -> Versions:
 
 def check_tasks(recipe: Recipe) -> Versions:
     """Finds a mistake before the run, and not in a job five epochs into it. Returns the tasks' versions."""
-    if recipe.transfer.tasks and recipe.model.name.startswith("__main__:"):
+    if recipe.transfer.tasks and (recipe.model.name or "").startswith("__main__:"):
         raise UserError("An evaluation job cannot load a model from your script or notebook. Name it as file.py:Name.")
     options_of(recipe.transfer)
     return versions_of(recipe.transfer)
@@ -101,7 +102,7 @@ def _finetuning_arrays(transfer: Transfer, group: str, arguments: list[str]) -> 
     tasks = len(transfer.tasks)
     if options.lr:
         rates = len(options.lr)
-    elif group == "finetune" and options.rule == "vit":
+    elif group == "finetune" and any(rule_on(name, options.rule) in RULES_WITH_A_GRID for name in transfer.tasks):
         rates = RATES_IN_A_GRID
     else:
         rates = 1

@@ -9,6 +9,7 @@ from swinvit.errors import UserError
 from swinvit.files import read_records
 from swinvit.report.gathering import results_by_weights
 from swinvit.runs import checkpoints
+from swinvit.runs.due import setting_of
 from swinvit.runs.lock import is_held
 
 MAX_RESULTS = 12
@@ -30,7 +31,7 @@ def _latest_results(run: Path) -> list[str]:
     lines = {}
     for label, entries in results_by_weights(run).items():
         for entry in sorted(entries, key=lambda entry: (entry["origin"].step or 0, entry["written"])):
-            words = [entry["task"], entry["protocol"], entry["setting"]]
+            words = [entry["task"], entry["protocol"], setting_of(entry)]
             if label:
                 words.append(f"({label})")
             name = " ".join(word for word in words if word)

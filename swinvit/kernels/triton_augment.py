@@ -1,7 +1,7 @@
 """Augmentation of square uint8 images [B, 3, SIZE, SIZE], in one pass for each RandAugment operation and one more.
 
-`data/randaugment.py` and `data/augment.py` are the references, and say what each step does. Here every image has a row
-of settings, and a program does to one channel of one image whatever that row asks.
+`randaugment.py` and `augment.py` in `data/images/` are the references, and say what each step does. Here every image
+has a row of settings, and a program does to one channel of one image whatever that row asks.
 """
 
 import triton
@@ -10,13 +10,14 @@ import triton.language as tl
 # An operation's code is its place in this list. Any other code leaves the image as it is.
 OPERATIONS = (
     "auto_contrast", "equalize", "invert", "posterize", "solarize", "solarize_add", "contrast", "brightness",
-    "colour", "sharpness", "warp", "cutout",
+    "colour", "sharpness", "warp", "cutout", "blur_x", "blur_y",
 )  # fmt: skip
 (
     AUTO_CONTRAST, EQUALIZE, INVERT, POSTERIZE, SOLARIZE, SOLARIZE_ADD, CONTRAST, BRIGHTNESS,
-    COLOUR, SHARPNESS, WARP, CUTOUT,
+    COLOUR, SHARPNESS, WARP, CUTOUT, BLUR_X, BLUR_Y,
 ) = (tl.constexpr(code) for code in range(len(OPERATIONS)))  # fmt: skip
 OPERATION_ROW = tl.constexpr(12)  # the code, the amount, a warp's six numbers, and cutout's box
+BLUR_REACH = tl.constexpr(6)
 FINISH_ROW = tl.constexpr(10)  # erasing's box and its noise's offset, mixup's share, and CutMix's box
 
 
@@ -113,6 +114,19 @@ def _sharpened(channel, at, amount, SIZE: tl.constexpr):
 
 
 @triton.jit
+def _blurred(channel, at, sigma, stride, SIZE: tl.constexpr):
+    place = at // stride % SIZE
+    total = tl.zeros(at.shape, tl.float32)
+    weights = 0.0
+    for offset in range(-BLUR_REACH, BLUR_REACH + 1):
+        weight = tl.exp(-0.5 * offset * offset / (sigma * sigma))
+        neighbour = tl.minimum(tl.maximum(place + offset, 0), SIZE - 1)
+        total += weight * _load(channel, at + (neighbour - place) * stride, at < SIZE * SIZE)
+        weights += weight
+    return total / weights + 0.5
+
+
+@triton.jit
 def _pixel(channel, y, x, fill, SIZE: tl.constexpr):
     within = (y >= 0) & (x >= 0) & (y < SIZE) & (x < SIZE)
     return tl.where(within, _load(channel, (y * SIZE + x).to(tl.int32), within), fill)
@@ -156,6 +170,8 @@ def operate(pixels, out, rows, fills, SIZE: tl.constexpr, BILINEAR: tl.constexpr
             values = _sharpened(channel, at, amount, SIZE)
         elif code == WARP:
             values = _warped(channel, at, row + 2, tl.load(fills + colour), SIZE, BILINEAR)
+        elif (code == BLUR_X) | (code == BLUR_Y):
+            values = _blurred(channel, at, amount, tl.where(code == BLUR_X, 1, SIZE), SIZE)
         elif code == CUTOUT:
             values = tl.where(_inside(row + 8, at, SIZE), 128.0, own)
         else:

@@ -36,18 +36,23 @@ def _copy_rows_by_name(old: State, new: State, old_classes: list[str], classes: 
 
 
 @torch.no_grad()
-def adapt(source: Encoder, classes: list[str], old_classes: list[str] | None = None, **settings: Any) -> Encoder:
+def adapt(
+    source: Encoder, classes: list[str], old_classes: list[str] | None = None, pool: str | None = None, **settings: Any
+) -> Encoder:
     """`source` with other settings, and a head for `classes`.
 
-    The head starts at zero, unless `old_classes` names the rows of the old one.
+    The head starts at zero, unless `old_classes` names the rows of the old one. It may read another `pool`.
     """
     adaptation = source.adaptation(keeps_head=old_classes is not None)
-    settings |= adaptation.settings
+    pooling = source.config.settings_for_pool(pool) if pool else {}
+    settings |= adaptation.settings | pooling
     model = build(source.architecture.with_settings(num_classes=len(classes), **settings))
     old, new = adaptation.state, model.state_dict()
     in_the_head = f"{model.last_layer_name}."
     old_body = {name: tensor for name, tensor in old.items() if not name.startswith(in_the_head)}
     head = {name: torch.zeros_like(tensor) for name, tensor in new.items() if name.startswith(in_the_head)}
+    if pooling.get("norm_after_pool"):  # it normalises other values now, and so starts anew
+        old_body |= {name: tensor for name, tensor in new.items() if name.startswith("norm.")}
     if not classes:
         old_body = {name: tensor for name, tensor in old_body.items() if not name.startswith(f"{model.head_name}.")}
     if missing := [name for name in new if name not in old_body and name not in head]:

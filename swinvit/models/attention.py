@@ -1,10 +1,13 @@
 """Multi-head attention (Vaswani et al., 2017): self, cross and masked."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from swinvit.models.positions import rotate
 
 # Keys and values that each attention layer has already computed, for decoding one token at a time.
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]
@@ -12,6 +15,8 @@ Cache = dict[nn.Module, tuple[Tensor, Tensor]]
 
 class Projections(nn.Module):
     """The weights of an attention layer and the steps that every kind of it takes."""
+
+    changes_qk = False  # whether its queries and keys are more than projections
 
     def __init__(
         self,
@@ -23,6 +28,7 @@ class Projections(nn.Module):
         qk_scale: float | None = None,
         attention_dropout: float = 0.0,
         dropout: float = 0.0,
+        key_bias: bool = True,
     ) -> None:
         super().__init__()
         self.heads = heads
@@ -33,17 +39,34 @@ class Projections(nn.Module):
             self.q = nn.Linear(dim, dim, bias=qkv_bias)
             self.kv = nn.Linear(dim, 2 * dim, bias=qkv_bias)
         else:
-            self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias)
+            self.qkv = nn.Linear(dim, 3 * dim, bias=qkv_bias and key_bias)
+        self.has_separate_biases = qkv_bias and not key_bias
+        if self.has_separate_biases:
+            self.q_bias = nn.Parameter(torch.zeros(dim))
+            self.v_bias = nn.Parameter(torch.zeros(dim))
         self.proj = nn.Linear(dim, dim)
         self.proj_drop = nn.Dropout(dropout)
         self.kernel: Callable[..., tuple[Tensor, Tensor]] | None = None  # set from outside, where it has been checked
+
+    def qkv_bias(self) -> Tensor | None:
+        if self.has_separate_biases:
+            return torch.cat([self.q_bias, torch.zeros_like(self.q_bias), self.v_bias])
+        return self.qkv.bias
+
+    def project_qkv(self, x: Tensor) -> Tensor:
+        """[..., dim] -> [..., 3 * dim]."""
+        return F.linear(x, self.qkv.weight, self.qkv_bias()) if self.has_separate_biases else self.qkv(x)
 
     def by_kernel(self, x: Tensor, bias: Tensor | None, window: tuple[int, int], shift: tuple[int, int]) -> Tensor:
         """Self-attention within the windows of a map [B, H, W, dim], up to the output projection."""
         assert self.kernel is not None
         weight = self.qkv.weight
-        qkv_bias = weight.new_zeros(len(weight)) if self.qkv.bias is None else self.qkv.bias
-        qkv = F.linear(x, weight, qkv_bias.detach())  # the kernel supplies that gradient
+        if self.changes_qk or self.qkv.bias is None:
+            qkv_bias = weight.new_zeros(len(weight))
+            qkv = self.project_qkv(x)
+        else:
+            qkv_bias = self.qkv.bias
+            qkv = F.linear(x, weight, qkv_bias.detach())  # the kernel supplies that gradient
         out, _ = self.kernel(qkv, qkv_bias, bias, self.heads, window, shift, self.scale)
         return out
 
@@ -64,13 +87,32 @@ class Projections(nn.Module):
 
 
 class Attention(Projections):
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        *,
+        qk_norm: Callable[[int], nn.Module] | None = None,
+        rotary: bool = False,
+        **options: Any,
+    ) -> None:
+        """`qk_norm` makes a norm of a head's width. Keys that are to be rotated have no bias, as in DINOv3."""
+        super().__init__(dim, heads, key_bias=not rotary, **options)
+        self.changes_qk = rotary or qk_norm is not None
+        self.q_norm = qk_norm(self.head_dim) if qk_norm else nn.Identity()
+        self.k_norm = qk_norm(self.head_dim) if qk_norm else nn.Identity()
+
     def _first_query_and_all_keys(self, x: Tensor) -> list[Tensor]:
         sizes = [self.proj.in_features, 2 * self.proj.in_features]
         q_weight, kv_weight = self.qkv.weight.split(sizes)
-        q_bias, kv_bias = (None, None) if self.qkv.bias is None else self.qkv.bias.split(sizes)
-        return self.split_heads(F.linear(x[:, :1], q_weight, q_bias)) + self.split_heads(
-            F.linear(x, kv_weight, kv_bias)
-        )
+        bias = self.qkv_bias()
+        q_bias, kv_bias = (None, None) if bias is None else bias.split(sizes)
+        query = self.split_heads(F.linear(x[:, :1], q_weight, q_bias))
+        return query + self.split_heads(F.linear(x, kv_weight, kv_bias))
+
+    def _changed(self, x: Tensor, norm: nn.Module, rotation: Tensor | None) -> Tensor:
+        normed = norm(x)
+        return (normed if rotation is None else rotate(normed, rotation)).to(x.dtype)
 
     def forward(
         self,
@@ -80,6 +122,7 @@ class Attention(Projections):
         cache: Cache | None = None,
         first_only: bool = False,
         with_bias: bool = True,
+        rotation: Tensor | None = None,
     ) -> Tensor:
         """`x` attends to `context`, or to itself. `mask` is added to the logits or, if boolean, allows pairs.
 
@@ -93,7 +136,7 @@ class Attention(Projections):
         if first_only:
             q, k, v = self._first_query_and_all_keys(x)
         elif context is None:
-            q, k, v = self.split_heads(self.qkv(x))
+            q, k, v = self.split_heads(self.project_qkv(x))
             if past:
                 k = torch.cat([past[0], k], dim=-2)
                 v = torch.cat([past[1], v], dim=-2)
@@ -102,4 +145,7 @@ class Attention(Projections):
             k, v = past or self.split_heads(self.kv(context))
         if cache is not None:
             cache[self] = k, v
+        if self.changes_qk or rotation is not None:
+            q = self._changed(q, self.q_norm, rotation)
+            k = self._changed(k, self.k_norm, rotation)
         return self.project(self.attend(q, k, v, mask, like=x), with_bias)

@@ -23,6 +23,9 @@ class BaselineConfig(EncoderConfig):
     def named(cls, name: str) -> Self | None:
         return cls(name=name.removeprefix("timm:")) if name.startswith("timm:") else None
 
+    def similar_names(self) -> list[str]:
+        return [f"timm:{self.name}"]
+
     def check(self) -> None:
         if self.dropout or self.attention_dropout or self.drop_path:
             raise UserError("timm's baselines train without dropout and drop-path. Set those keys of `model` to 0.")

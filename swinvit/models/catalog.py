@@ -10,7 +10,9 @@ from swinvit.models.config import EncoderConfig
 from swinvit.models.custom import CustomConfig, build_custom
 from swinvit.models.encoder import Encoder
 from swinvit.models.swin import Swin, SwinConfig
-from swinvit.models.vit import ViT, ViTConfig
+from swinvit.models.swin_v2 import SwinV2, SwinV2Config
+from swinvit.models.vit import ViT
+from swinvit.models.vit_config import ViTConfig
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs.provenance import Origin
 
@@ -18,6 +20,7 @@ from swinvit.runs.provenance import Origin
 FAMILIES: dict[type[EncoderConfig], Callable[[Any], Encoder]] = {
     ViTConfig: ViT,
     SwinConfig: Swin,
+    SwinV2Config: SwinV2,
     BaselineConfig: Baseline,
     CustomConfig: build_custom,
 }

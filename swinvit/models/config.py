@@ -19,6 +19,7 @@ class EncoderConfig:
     dropout: float = 0.0
     attention_dropout: float = 0.0
     drop_path: float = 0.0
+    uniform_drop_path: bool = False
 
     @classmethod
     def named(cls, name: str) -> Self | None:
@@ -28,6 +29,10 @@ class EncoderConfig:
     @classmethod
     def usual_names(cls) -> list[str]:
         """To offer in place of a misspelt one."""
+        return []
+
+    def similar_names(self) -> list[str]:
+        """Among them is the one that comes nearest to these settings."""
         return []
 
     def check(self) -> None:
@@ -52,6 +57,16 @@ class EncoderConfig:
     def settings_for_size(self, image_size: int) -> dict[str, Any]:
         """What its authors change, besides the image size, when they fine-tune at that size."""
         return {}
+
+    def settings_for_pool(self, pool: str) -> dict[str, Any]:
+        """What changes if a new head reads the tokens that way."""
+        if pool != "mean":
+            raise UserError(f"A {self.family} model has no class token to read. Unset model.init_pool.")
+        return {}
+
+    def nearest_size(self, image_size: int) -> int:
+        """Of the images that it takes without padding them."""
+        return image_size
 
     def published_drop_path(self) -> float:
         """The rate at which its authors fine-tune it on ImageNet."""

@@ -22,12 +22,19 @@ class BlockShape:
     mlp_ratio: float
     context: int  # how many tokens each one attends to
     has_windows: bool = False  # whose logits plain PyTorch has to store
+    is_gated: bool = False  # whether the MLP has a second hidden layer, of gates
+    changes_qk: bool = False  # by a norm or a rotation, so that they are kept twice
+    keeps_branches: bool = False  # for the gradient of LayerScale
     follows_merging: bool = False  # of four tokens into one
     passes_one_token: bool = False  # only the class token goes on past its attention
 
     @property
     def tokens(self) -> int:
         return math.prod(self.grid)
+
+    @property
+    def mlp_matrices(self) -> int:
+        return 3 if self.is_gated else 2
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ def counted_macs(model: nn.Module, image_size: int) -> int:
 def block_macs(shapes: list[BlockShape]) -> int:
     total = 0.0
     for shape in shapes:
-        projections = (4 + 2 * shape.mlp_ratio) * shape.dim
+        projections = (4 + shape.mlp_matrices * shape.mlp_ratio) * shape.dim
         attention = 2 * shape.context
         merging = 2 * shape.dim if shape.follows_merging else 0
         total += shape.tokens * shape.dim * (projections + attention + merging)
@@ -82,6 +89,12 @@ def _saved_by(shape: BlockShape, storage: Storage) -> float:
         return values * (residual + 4 * size)
     # The inputs of both norms; their outputs, q, k, v and attention's output; the MLP's hidden layer twice.
     saved = values * (2 * residual + size * (6 + 2 * shape.mlp_ratio))
+    if shape.is_gated:
+        saved += values * size * 2 * shape.mlp_ratio
+    if shape.changes_qk:
+        saved += values * size * 3
+    if shape.keeps_branches:
+        saved += values * size * 2
     if shape.has_windows and not storage.fused_windows:
         saved += shape.tokens * size * (shape.heads * shape.context + shape.dim)
     return saved

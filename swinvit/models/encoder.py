@@ -75,7 +75,7 @@ class Encoder(nn.Module):
     # What it computes
 
     def tokens(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
-        """The normalised last layer, [B, N, feature_dim]."""
+        """The normalised last layer, [B, N, token_dim]."""
         raise NotImplementedError(f"{type(self).__name__} must define tokens(self, images, drops).")
 
     def features(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
@@ -93,19 +93,20 @@ class Encoder(nn.Module):
         """Logits, [B, classes]."""
         return self.classifier(self.features(images, drops))
 
-    def drop_paths(self, images: Tensor, drops: Drops) -> list[DropPaths]:
+    def drop_paths(self, images: Tensor, drops: Drops, may_skip: bool = True) -> list[DropPaths]:
         """For each block. They are worked out on the host, which is what lets a dropped sample's work be skipped."""
         blocks = self.branches // 2
         if not (self.training and self.config.drop_path):
             return [(None, None)] * blocks
         draws = torch.rand(len(images), self.branches).numpy() if drops.paths is None else drops.paths
-        rates = np.linspace(0, self.config.drop_path, blocks).repeat(2)
+        first_rate = self.config.drop_path if self.config.uniform_drop_path else 0
+        rates = np.linspace(first_rate, self.config.drop_path, blocks).repeat(2)
         factors = (rates[:, None] <= draws.T) / (1 - rates[:, None])  # [branches, B]
         sent_factors = send(factors, images.device)
         kept_first = send(np.argsort(factors == 0, kind="stable"), images.device)
         paths = []
         for branch, rate in enumerate(rates):
-            if self.skips_dropped and rate >= WORTH_SKIPPING:
+            if may_skip and self.skips_dropped and rate >= WORTH_SKIPPING:
                 count = max(1, np.count_nonzero(factors[branch]))  # so that every weight has a gradient on every rank
                 samples = kept_first[branch, :count]
                 paths.append(DropPath(sent_factors[branch].index_select(0, samples), samples))
@@ -119,6 +120,10 @@ class Encoder(nn.Module):
     def architecture(self) -> EncoderConfig:
         """What builds this model again."""
         return self.made_by or self.config
+
+    @property
+    def token_dim(self) -> int:
+        return self.feature_dim
 
     @property
     def classifier(self) -> nn.Module:

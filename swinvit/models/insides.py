@@ -22,6 +22,7 @@ class Insides:
     filters: Tensor  # of the patch embedding, [dim, 3, patch, patch]
     attention: list[AttentionPlaces]  # one for each block
     is_global: bool = False  # whether every block attends among the same tokens, so that attention can be rolled out
+    reads_first_token: bool = False  # alone, so that the rollout starts there and not at the patches' mean
     positions: Tensor | None = None  # [rows, columns, dim]
     bias_tables: list[Tensor] = field(default_factory=list)  # for each stage, [blocks, heads, rows, columns]
     shifted: Windows | None = None  # the windows of the first block that shifts them

@@ -1,6 +1,8 @@
 """The parts that ViT, Swin and the text decoder share. Attribute names are timm's."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 INIT_STD = 0.02  # of normally distributed initial weights, as in timm
+TRUNCATED_STD = 0.8796  # of a standard normal that is cut off at two deviations
 GPU_ROW_MULTIPLE = 64  # of a padded head
 
 
@@ -20,6 +23,25 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.to(self.weight.dtype))
+
+
+class RMSNorm(nn.RMSNorm):
+    """Zhang and Sennrich (2019), in the weights' precision."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.to(self.weight.dtype))
+
+
+NORMS: dict[str, Callable[[int, float], LayerNorm | RMSNorm]] = {"layer": LayerNorm, "rms": RMSNorm}
+
+
+def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+def last_of(outputs: Iterable[Tensor]) -> Tensor:
+    """Keeps none of the others."""
+    return deque(outputs, maxlen=1)[0]
 
 
 class Mlp(nn.Module):
@@ -36,6 +58,20 @@ class Mlp(nn.Module):
             return self.kernel(x, self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias if with_bias else None)
         hidden = self.drop(F.gelu(self.fc1(x)))
         return self.drop(self.fc2(hidden) if with_bias else F.linear(hidden, self.fc2.weight))
+
+
+class GatedMlp(nn.Module):
+    """SwiGLU (Shazeer, 2020). The first half of `fc1` gives the gates."""
+
+    def __init__(self, dim: int, ratio: float, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(dim, 2 * int(dim * ratio))
+        self.fc2 = nn.Linear(int(dim * ratio), dim)
+        self.drop = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gates, values = self.fc1(x).chunk(2, dim=-1)
+        return self.drop(self.fc2(self.drop(F.silu(gates) * values)))
 
 
 class LayerScale(nn.Module):
@@ -80,12 +116,15 @@ class Block(Region):
         dropout: float = 0.0,
         eps: float = 1e-6,
         layer_scale: float | None = None,
+        *,
+        norm: str = "layer",
+        gated_mlp: bool = False,
     ) -> None:
         super().__init__()
-        self.norm1 = LayerNorm(dim, eps)
+        self.norm1 = NORMS[norm](dim, eps)
         self.attn = attn
-        self.norm2 = LayerNorm(dim, eps)
-        self.mlp = Mlp(dim, mlp_ratio, dropout)
+        self.norm2 = NORMS[norm](dim, eps)
+        self.mlp = (GatedMlp if gated_mlp else Mlp)(dim, mlp_ratio, dropout)
         self.ls1 = LayerScale(dim, layer_scale) if layer_scale else nn.Identity()
         self.ls2 = LayerScale(dim, layer_scale) if layer_scale else nn.Identity()
         self.kernel: Callable[..., Tensor] | None = None  # set from outside, where it has been checked
@@ -94,11 +133,19 @@ class Block(Region):
         """`options` go to the attention."""
         first_only = options.get("first_only", False)
         takes_all = all(path is None or path.samples is None for path in paths)
-        if self.kernel is not None and takes_all and not first_only:
+        if self.kernel is not None and takes_all and not options:
             factors = [None if path is None else path.factors for path in paths]
             return self.kernel(x, self, *factors)
         x = residual(x, lambda x: self.ls1(self.attn(self.norm1(x), **options)), paths[0], first_only)
         return residual(x, lambda x: self.ls2(self.mlp(self.norm2(x))), paths[1])
+
+
+class PostNormBlock(Block):
+    """Each norm follows its layer, within the branch (Liu et al., 2022)."""
+
+    def forward(self, x: Tensor, paths: DropPaths = (None, None), **options: Any) -> Tensor:
+        x = residual(x, lambda x: self.norm1(self.attn(x, **options)), paths[0])
+        return residual(x, lambda x: self.norm2(self.mlp(x)), paths[1])
 
 
 class PatchProjection(nn.Conv2d):
@@ -140,22 +187,24 @@ class Head(nn.Linear):
         return F.linear(x, weight, bias)[..., : self.out_features]
 
 
-def sinusoids(positions: Tensor, dim: int) -> Tensor:
-    """[N] -> [N, dim]: sines, then cosines, of wavelengths from 2 pi to 10,000 times that."""
-    frequencies = 10_000 ** -(torch.arange(dim // 2, device=positions.device) / (dim // 2))
-    angles = positions[:, None] * frequencies
-    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+def _lecun_normal(weight: Tensor) -> None:
+    """Flax's default, which is cut off at two deviations and then has a variance of one over the inputs."""
+    std = weight[0].numel() ** -0.5 / TRUNCATED_STD
+    nn.init.trunc_normal_(weight, std=std, a=-2 * std, b=2 * std)
 
 
 def init_dense_layers(model: nn.Module, scheme: str) -> None:
     for name, layer in model.named_modules():
-        if not isinstance(layer, nn.Linear):
+        is_left_to_flax = isinstance(layer, PatchProjection) or name == "pre_logits.fc"
+        if scheme == "big_vision" and is_left_to_flax:
+            _lecun_normal(layer.weight)
+        elif not isinstance(layer, nn.Linear):
             continue
-        if scheme == "xavier":
+        elif scheme == "normal":
+            nn.init.normal_(layer.weight, std=INIT_STD)
+        else:
             is_fused = name.endswith("kv")  # it stands for two or three square matrices
             for matrix in layer.weight.data.split(layer.in_features if is_fused else layer.out_features):
                 nn.init.xavier_uniform_(matrix)
-        else:
-            nn.init.normal_(layer.weight, std=INIT_STD)
         if layer.bias is not None:
             nn.init.zeros_(layer.bias)

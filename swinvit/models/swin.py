@@ -18,7 +18,17 @@ from swinvit.models.config import EncoderConfig
 from swinvit.models.cost import BlockShape
 from swinvit.models.encoder import NO_DROPS, Drops, Encoder
 from swinvit.models.insides import AttentionPlaces, Insides
-from swinvit.models.layers import INIT_STD, Block, DropPaths, Head, LayerNorm, PatchEmbedding, Region, init_dense_layers
+from swinvit.models.layers import (
+    INIT_STD,
+    Block,
+    DropPaths,
+    Head,
+    LayerNorm,
+    PatchEmbedding,
+    Region,
+    init_dense_layers,
+    last_of,
+)
 
 SIZES: dict[str, dict[str, Any]] = {
     "tiny": {"dim": 96, "depth": [2, 2, 6, 2], "heads": [3, 6, 12, 24]},
@@ -56,6 +66,9 @@ class SwinConfig(EncoderConfig):
     def usual_names(cls) -> list[str]:
         return [f"swin_{size}_patch4_window7_224" for size in SIZES]
 
+    def similar_names(self) -> list[str]:
+        return [f"swin_{size}_patch{self.patch}_window{self.window}_{self.image_size}" for size in SIZES]
+
     def check(self) -> None:
         if isinstance(self.depth, int) or isinstance(self.heads, int) or len(self.depth) != len(self.heads):
             raise UserError("model.depth and model.heads are lists of equal length for a Swin, one number a stage.")
@@ -68,7 +81,7 @@ class SwinConfig(EncoderConfig):
         return {"window": window} if image_size > self.image_size and not rest else {}
 
     def published_drop_path(self) -> float:
-        return 0.2
+        return 0.1 if sum(self.depth) <= sum(SIZES["tiny"]["depth"]) else 0.2
 
     def width(self, stage: int) -> int:
         return self.dim * 2**stage
@@ -90,29 +103,52 @@ class SwinConfig(EncoderConfig):
         return min(self.window, self.side(stage, self.image_size))
 
 
-class WindowAttention(Projections):
-    """Attention within windows, shifted by half a window or not, with a learned bias for each relative position."""
+class Windowed(Projections):
+    """Attention within windows, shifted by half a window or not, with a bias for each relative position."""
 
     def __init__(self, dim: int, heads: int, window: int, shifted: bool, **options: Any) -> None:
         super().__init__(dim, heads, **options)
         self.window = window
         self.shifted = shifted
-        self.relative_position_bias_table = nn.Parameter(torch.randn((2 * window - 1) ** 2, heads) * INIT_STD)
+
+    def bias_table(self) -> Tensor:
+        """[offsets, heads], for offsets from 1 - window to window - 1 along both axes."""
+        raise NotImplementedError
 
     def windows_over(self, height: int, width: int) -> Windows:
         return Windows.over(height, width, self.window, self.shifted)
 
+    def suits_kernel(self, windows: Windows) -> bool:
+        return True
+
     def forward(self, x: Tensor, with_bias: bool = True) -> Tensor:
         """Without `with_bias`, the caller adds the output projection's bias."""
         windows = self.windows_over(x.shape[1], x.shape[2])
-        table = self.relative_position_bias_table
-        if self.kernel is not None:
+        table = self.bias_table()
+        if self.kernel is not None and self.suits_kernel(windows):
             out = self.by_kernel(x, relative_bias(table, windows).float(), windows.window, windows.shift)
             return self.project(out, with_bias)
         x = to_windows(x, windows)  # [B, windows, N, dim]
-        q, k, v = self.split_heads(self.qkv(x))
+        q, k, v = self.split_heads(self.project_qkv(x))
         out = self.attend(q, k, v, logit_bias(table, windows), like=x)
         return from_windows(self.project(out, with_bias), windows)
+
+
+class WindowAttention(Windowed):
+    def __init__(self, dim: int, heads: int, window: int, shifted: bool, **options: Any) -> None:
+        super().__init__(dim, heads, window, shifted, **options)
+        self.relative_position_bias_table = nn.Parameter(torch.randn((2 * window - 1) ** 2, heads) * INIT_STD)
+
+    def bias_table(self) -> Tensor:
+        return self.relative_position_bias_table
+
+
+def join_neighbours(x: Tensor) -> Tensor:
+    """[B, H, W, C] -> [B, H/2, W/2, 4C], each 2x2 patch by columns."""
+    if x.shape[1] % 2 or x.shape[2] % 2:
+        x = F.pad(x, (0, 0, 0, x.shape[2] % 2, 0, x.shape[1] % 2))
+    x = x.unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # [B, H/2, 2, W/2, 2, C]
+    return x.permute(0, 1, 3, 4, 2, 5).flatten(3)
 
 
 class PatchMerging(Region):
@@ -124,31 +160,14 @@ class PatchMerging(Region):
         self.reduction = nn.Linear(4 * dim, 2 * dim, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[1] % 2 or x.shape[2] % 2:
-            x = F.pad(x, (0, 0, 0, x.shape[2] % 2, 0, x.shape[1] % 2))
-        x = x.unflatten(2, (-1, 2)).unflatten(1, (-1, 2))  # [B, H/2, 2, W/2, 2, C]
-        x = x.permute(0, 1, 3, 4, 2, 5).flatten(3)  # [B, H/2, W/2, 4C], each 2x2 patch by columns
-        return self.reduction(self.norm(x)).to(x.dtype)
+        return self.reduction(self.norm(join_neighbours(x))).to(x.dtype)
 
 
 class Stage(nn.Module):
-    def __init__(self, config: SwinConfig, stage: int) -> None:
+    def __init__(self, downsample: nn.Module, blocks: list[Block]) -> None:
         super().__init__()
-        dim = config.width(stage)
-        self.downsample = PatchMerging(dim // 2, config.norm_eps) if stage else nn.Identity()
-        self.blocks = nn.ModuleList()
-        for index in range(config.depth[stage]):
-            attention = WindowAttention(
-                dim,
-                config.heads[stage],
-                config.stage_window(stage),
-                shifted=index % 2 == 1,
-                qkv_bias=config.qkv_bias,
-                qk_scale=config.qk_scale,
-                attention_dropout=config.attention_dropout,
-                dropout=config.dropout,
-            )
-            self.blocks.append(Block(dim, attention, config.mlp_ratio, config.dropout, config.norm_eps))
+        self.downsample = downsample
+        self.blocks = nn.ModuleList(blocks)
 
     def forward(self, x: Tensor, paths: list[DropPaths]) -> Tensor:
         x = self.downsample(x)
@@ -168,11 +187,33 @@ class Swin(Encoder):
         self.feature_dim = config.width(len(config.depth) - 1)
         self.patch_embed = PatchEmbedding(config.patch, config.dim, LayerNorm(config.dim, config.norm_eps))
         self.pos_drop = nn.Dropout(config.dropout)
-        self.layers = nn.ModuleList(Stage(config, stage) for stage in range(len(config.depth)))
+        self.layers = nn.ModuleList(self._new_stage(stage) for stage in range(len(config.depth)))
         self.norm = LayerNorm(self.feature_dim, config.norm_eps)
         head = Head(self.feature_dim, config.num_classes) if config.num_classes else nn.Identity()
         self.head = nn.ModuleDict({"fc": head})
         init_dense_layers(self, config.weight_init)
+
+    def new_merging(self, dim: int) -> nn.Module:
+        return PatchMerging(dim, self.config.norm_eps)
+
+    def new_block(self, stage: int, shifted: bool) -> Block:
+        config, dim = self.config, self.config.width(stage)
+        attention = WindowAttention(
+            dim,
+            config.heads[stage],
+            config.stage_window(stage),
+            shifted,
+            qkv_bias=config.qkv_bias,
+            qk_scale=config.qk_scale,
+            attention_dropout=config.attention_dropout,
+            dropout=config.dropout,
+        )
+        return Block(dim, attention, config.mlp_ratio, config.dropout, config.norm_eps)
+
+    def _new_stage(self, stage: int) -> Stage:
+        downsample = self.new_merging(self.config.width(stage - 1)) if stage else nn.Identity()
+        blocks = [self.new_block(stage, shifted=index % 2 == 1) for index in range(self.config.depth[stage])]
+        return Stage(downsample, blocks)
 
     def _maps(self, images: Tensor, drops: Drops) -> Iterator[Tensor]:
         """The output of each stage."""
@@ -183,8 +224,7 @@ class Swin(Encoder):
             yield x
 
     def tokens(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
-        *_, last = self._maps(images, drops)
-        return self.norm(last).flatten(1, 2)
+        return self.norm(last_of(self._maps(images, drops))).flatten(1, 2)
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """The output of each stage, before any norm."""
@@ -197,7 +237,7 @@ class Swin(Encoder):
         attention, tables, shifted = [], [], []
         for number, stage in enumerate(self.layers):
             side = self.config.side(number, image_size)
-            layers = [part for part in stage.modules() if isinstance(part, WindowAttention)]
+            layers = [part for part in stage.modules() if isinstance(part, Windowed)]
             for layer in layers:
                 windows = layer.windows_over(side, side)
                 tokens = lookup(windows, torch.device("cpu")).gather.view(-1, math.prod(windows.window))
@@ -205,7 +245,7 @@ class Swin(Encoder):
                 attention.append(AttentionPlaces(tokens, side, self.config.pixels(number), layer.heads))
                 if any(windows.shift):
                     shifted.append(windows)
-            table = torch.stack([layer.relative_position_bias_table.T for layer in layers])  # [blocks, heads, offsets]
+            table = torch.stack([layer.bias_table().T for layer in layers])  # [blocks, heads, offsets]
             tables.append(table.unflatten(2, (math.isqrt(table.shape[2]), -1)))
         return Insides(self.patch_embed.proj.weight, attention, bias_tables=tables, shifted=next(iter(shifted), None))
 

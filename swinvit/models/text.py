@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from swinvit.models.attention import Attention, Cache
-from swinvit.models.layers import Block, Head, LayerNorm, Mlp, Region, init_dense_layers, sinusoids
+from swinvit.models.layers import Block, Head, LayerNorm, Mlp, Region, init_dense_layers
+from swinvit.models.positions import sinusoids
 
 EPS = 1e-5
 

@@ -56,12 +56,12 @@ class Captioning(Objective):
         caption = recipe.caption
         if model.has_learned_pooling:
             raise UserError("Captioning reads the model's tokens, so unset model.pre_logits and attention pooling.")
-        if model.feature_dim % caption.heads:
-            raise UserError(f"caption.heads={caption.heads} must divide the encoder's width of {model.feature_dim}.")
+        if model.token_dim % caption.heads:
+            raise UserError(f"caption.heads={caption.heads} must divide the encoder's width of {model.token_dim}.")
         self.tokenizer = load_tokenizer(caption.tokenizer)
         self.max_tokens = caption.max_tokens
         self.end = self.tokenizer.get_vocab_size()  # our own token, which also starts and pads
-        self.decoder = Decoder(self.end + 1, model.feature_dim, caption.depth, caption.heads)
+        self.decoder = Decoder(self.end + 1, model.token_dim, caption.depth, caption.heads)
 
     @classmethod
     def files(cls, recipe: Recipe) -> dict[str, Path]:
@@ -96,7 +96,7 @@ class Captioning(Objective):
 
     def macs(self, image_size: int, patch_drop: float = 0.0) -> int:
         """At the longest caption."""
-        dim, length, shapes = self.model.feature_dim, self.max_tokens, self.model.block_shapes(image_size)
+        dim, length, shapes = self.model.token_dim, self.max_tokens, self.model.block_shapes(image_size)
         memory = shapes[-1].tokens if shapes else 0
         for_each_token = (DENSE_LAYERS_A_BLOCK * dim + 2 * length + 2 * memory) * dim
         block = length * for_each_token + 2 * memory * dim**2  # and the keys and values of the image's tokens

@@ -10,7 +10,7 @@ from swinvit.errors import UserError, nearest
 from swinvit.parallel.blocks import dense_weights
 from swinvit.recipe.schema import Optim
 
-ADAMW, SGD, MUON = "adamw", "sgd", "muon"
+ADAMW, SGD, LAMB, MUON = "adamw", "sgd", "lamb", "muon"
 MODEL, MOMENT1, MOMENT2, EMA = "model", "moment1", "moment2", "ema"  # the kinds of state, as checkpoints name them
 
 
@@ -26,7 +26,7 @@ class Group:
 
     def state_kinds(self, has_ema: bool) -> list[str]:
         kinds = [MOMENT1] if self.has_momentum else []
-        if self.rule == ADAMW:
+        if self.rule in (ADAMW, LAMB):
             kinds.append(MOMENT2)
         if has_ema:
             kinds.append(EMA)
@@ -54,6 +54,13 @@ def _lr_scales(depths: dict[Tensor, int], blocks: int, layer_decay: float) -> di
     return {weight: layer_decay ** (blocks + 1 - depth) for weight, depth in depths.items()}
 
 
+def _rule(optim: Optim, is_dense: bool) -> str:
+    """For a weight that does not go to Muon. Without decay, LAMB is Adam."""
+    if optim.name == LAMB and is_dense and optim.weight_decay:
+        return LAMB
+    return SGD if optim.name == SGD else ADAMW
+
+
 def parameter_groups(
     module: nn.Module, blocks: list[nn.Module], depths: dict[Tensor, int], optim: Optim
 ) -> list[Group]:
@@ -71,8 +78,7 @@ def parameter_groups(
         if weight in matrices:
             members[MUON, True, 1.0].append(weight)
         else:
-            rule = SGD if optim.name == SGD else ADAMW
-            members[rule, weight in dense, scales.get(weight, 1.0)].append(weight)
+            members[_rule(optim, weight in dense), weight in dense, scales.get(weight, 1.0)].append(weight)
     groups = []
     for (rule, decays, lr_scale), weights in sorted(members.items()):
         scaled = [weight for weight in weights if rule == MUON and scales.get(weight, 1) != 1]

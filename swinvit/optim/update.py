@@ -1,15 +1,16 @@
-"""AdamW, SGD and Muon with clipping, loss scaling, skipping and EMA, all decided on the device."""
+"""AdamW, SGD, LAMB and Muon with clipping, loss scaling, skipping and EMA, all decided on the device."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from swinvit.optim.groups import ADAMW, EMA, MODEL, MOMENT1, MOMENT2, MUON, SGD, Group
+from swinvit.optim.groups import ADAMW, EMA, LAMB, MODEL, MOMENT1, MOMENT2, MUON, SGD, Group
+from swinvit.optim.lamb import TrustRatios
 from swinvit.optim.loss_scaling import LossScaler
 from swinvit.optim.muon import Orthogonalizer
 from swinvit.parallel.backend import Backend
@@ -23,6 +24,7 @@ CLIP_EPS = 1e-6  # as in torch's clip_grad_norm_
 class _Step:
     """What a rule is given for one group."""
 
+    group: int
     holders: list[Tensor]
     grads: list[Tensor]
     lr: float
@@ -45,12 +47,15 @@ class Optimizer:
         self.slots: dict[str, dict[Tensor, Tensor]] = {}  # by kind and holder
         self.update_counts: dict[Tensor, Tensor] = {}
         self.muon_scales: list[tuple[Fragment, float]] = []
+        self.trust_ratios: dict[int, TrustRatios] = {}  # by group
 
     def allocate(self, backend: Backend, names: dict[Tensor, str], shapes: dict[str, torch.Size]) -> None:
         """Once the back end has laid the weights out."""
         self.holders = backend.holders
-        for group, holders in zip(self.groups, backend.holders, strict=True):
+        for number, (group, holders) in enumerate(zip(self.groups, backend.holders, strict=True)):
             self._allocate_group(group, holders)
+            if group.rule == LAMB:
+                self.trust_ratios[number] = TrustRatios([names[weight] for weight in group.weights], backend)
             if group.rule == MUON:
                 own = {names[weight]: shapes[names[weight]] for weight in group.weights}
                 matrices = {name: torch.Size([shape[0], shape[1:].numel()]) for name, shape in own.items()}
@@ -71,10 +76,11 @@ class Optimizer:
     def _state(self, kind: str, step: _Step) -> list[Tensor]:
         return [self.slots[kind][holder] for holder in step.holders]
 
-    def _adamw(self, step: _Step) -> None:
+    def _adamw(self, step: _Step, targets: list[Tensor] | None = None) -> None:
+        """Steps `targets`, which are shaped like the holders, or else the holders themselves."""
         beta1, beta2 = self.optim.betas
         adamw(
-            step.holders,
+            targets or step.holders,
             step.grads,
             self._state(MOMENT1, step),
             self._state(MOMENT2, step),
@@ -91,6 +97,14 @@ class Optimizer:
             eps=self.optim.eps,
             maximize=False,
         )
+
+    def _lamb(self, step: _Step) -> None:
+        """You et al. (2020)."""
+        updates = [torch.zeros_like(holder) for holder in step.holders]
+        self._adamw(replace(step, lr=1.0, weight_decay=0.0), updates)
+        torch._foreach_add_(updates, step.holders, alpha=-step.weight_decay)
+        self.trust_ratios[step.group].scale(dict(zip(step.holders, updates)), step.lr * (1 - step.is_skipped))
+        torch._foreach_add_(step.holders, updates)
 
     def _sgd(self, step: _Step) -> None:
         momentum = self.optim.momentum
@@ -130,7 +144,8 @@ class Optimizer:
     @torch.no_grad()
     def update(self, number: int, grads: list[Tensor], norm: Tensor) -> None:
         """Steps one group. `norm` is that of all gradients on all ranks, and is still loss-scaled, as they are."""
-        rules = {ADAMW: self._adamw, SGD: self._sgd, MUON: self._muon}
+        rules: dict[str, Callable[[_Step], None]]
+        rules = {ADAMW: self._adamw, SGD: self._sgd, LAMB: self._lamb, MUON: self._muon}
         group, holders, loss_scale = self.groups[number], self.holders[number], self.scaler.scale
         norm = norm.to(loss_scale)
         excess = (norm / loss_scale + CLIP_EPS) / (self.optim.clip or math.inf)
@@ -138,8 +153,9 @@ class Optimizer:
         is_skipped = (~norm.isfinite()).float()
         device = holders[0].device  # the host, under offloading
         lr = self.lr * group.lr_scale
+        step = _Step(number, holders, grads, lr, group.weight_decay, divisor.to(device), is_skipped.to(device))
         with torch.profiler.record_function(f"update of group {number}"):
-            rules[group.rule](_Step(holders, grads, lr, group.weight_decay, divisor.to(device), is_skipped.to(device)))
+            rules[group.rule](step)
 
     @torch.no_grad()
     def update_average(self) -> None:

@@ -23,6 +23,12 @@ OBJECTIVES = {
     "sigmoid": "swinvit.objectives.classification:Sigmoid",
     "caption": "swinvit.objectives.captioning:Captioning",
 }
+DEFAULT_MODEL = "vit_base_patch16_224"
+# The keys of `model` that weights decide.
+ARCHITECTURE_KEYS = (
+    "dim", "depth", "heads", "mlp_ratio", "gated_mlp", "pool", "positions", "registers", "norm", "qk_norm",
+    "pre_logits", "layer_scale", "qkv_bias", "qk_scale",
+)  # fmt: skip
 _DURATION = re.compile(r"(\d+\.?\d*(?:e\d+)?) *(steps?|epochs?|%)", re.IGNORECASE)
 
 
@@ -82,13 +88,17 @@ class Section(BaseModel):
 
 
 class Model(Section):
-    name: str = "vit_base_patch16_224"
-    """The model is a ViT or Swin by timm's name, `timm:<name>` for any of timm's, or your own as `file.py:Name`."""
+    name: str | None = None
+    """The model is a ViT or Swin by timm's name, `timm:<name>` for any of timm's, or your own as `file.py:Name`. If
+    unset, it is that of `model.init`, or else `vit_base_patch16_224`."""
     init: str | None = None
-    """Training starts from these weights. They decide the architecture and the normalisation, in place of `model.name`,
-    `data.mean` and `data.std`."""
+    """Training starts from these weights. They decide the architecture, and a key that contradicts them is refused.
+    They also replace `data.mean` and `data.std`."""
     init_head: Literal["zero", "mapped"] = "zero"
     """With `model.init`, `zero` starts a new head, and `mapped` copies the old head's rows by class name."""
+    init_pool: Literal["token", "mean"] | None = None
+    """With `model.init`, a ViT's new head reads the class token or the patches' mean. If unset, it reads what the old
+    one did."""
     dim: PositiveInt | None = None
     """Set this for a width other than the named model's. For Swin it is the width of the first stage."""
     depth: PositiveInt | list[PositiveInt] | None = None
@@ -97,12 +107,21 @@ class Model(Section):
     """Each block has this many attention heads. Swin takes a list with one number for each stage."""
     mlp_ratio: Positive | None = None
     """The MLP is this many times as wide as the model, or 4 times if unset."""
+    gated_mlp: bool | None = None
+    """If true, a ViT's MLP is SwiGLU. It then has three matrices, so a `model.mlp_ratio` of 2.667 keeps its size."""
     window: PositiveInt | None = None
     """Set this to give Swin a window size other than that of its name or its weights."""
-    pool: Literal["token", "mean", "attention"] | None = None
+    pool: Literal["token", "mean", "attention", "token_and_mean"] | None = None
     """A ViT pools its tokens in this way. It uses the class token if unset."""
-    positions: Literal["learned", "learned_2d", "sinusoidal", "none"] | None = None
-    """A ViT gets this kind of position embedding. It is learned and one-dimensional if unset."""
+    positions: Literal["learned", "learned_2d", "sinusoidal", "sincos2d", "rotary", "none"] | None = None
+    """A ViT gets this kind of position embedding. It is learned and one-dimensional if unset. `sinusoidal` has MAE's
+    wavelengths and `sincos2d` big_vision's. `rotary` is DINOv3's, whose keys have no bias."""
+    registers: Count | None = None
+    """A ViT has this many extra tokens that nothing reads at the end (Darcet et al., 2024)."""
+    norm: Literal["layer", "rms"] | None = None
+    """A ViT uses LayerNorm, or RMSNorm if this is `rms`."""
+    qk_norm: bool | None = None
+    """If true, a ViT normalises each head's queries and keys."""
     pre_logits: bool | None = None
     """If true, a ViT has the paper's tanh layer before its head."""
     layer_scale: Positive | None = None
@@ -111,8 +130,9 @@ class Model(Section):
     """The query, key and value projections have biases unless this is false."""
     qk_scale: Positive | None = None
     """Attention logits are multiplied by this, or by one over the root of the head width if unset."""
-    weight_init: Literal["normal", "xavier"] | None = None
-    """Matrices start `normal` with a deviation of 0.02, as in timm and by default, or `xavier` as in big_vision."""
+    weight_init: Literal["normal", "xavier", "big_vision"] | None = None
+    """Matrices start `normal` with a deviation of 0.02, as in timm and by default, or `xavier`. `big_vision` is
+    `xavier` with that library's patch embedding, positions and pre-logits layer."""
     arguments: dict[str, Any] = {}
     """These keyword arguments go to a model of your own, or to timm's `create_model`."""
     freeze: list[str] = []
@@ -123,6 +143,8 @@ class Model(Section):
     """Attention weights are dropped at this rate."""
     drop_path: Rate = 0.0
     """The rate of stochastic depth rises linearly from 0 at the first block to this at the last."""
+    uniform_drop_path: bool = False
+    """If true, every block has the full rate of `model.drop_path`."""
     head_bias: float = 0.0
     """The head's bias starts at this value, and its weights start at zero."""
 
@@ -188,9 +210,10 @@ class Data(Section):
 
 
 class Augment(Section):
-    crop: Literal["area", "shift", "none"] = "area"
-    """`area` crops a random area and aspect ratio. `shift` squashes the image to a square, and crops the fraction
-    `augment.crop_area` of it at a random place. `none` keeps the whole image."""
+    crop: Literal["area", "inception", "square", "shift", "none"] = "area"
+    """`area` crops a random area and aspect ratio as torchvision does, and `inception` as TensorFlow does, whose crops
+    are smaller. `square` takes the largest square at a random place. `shift` squashes the image to a square, and crops
+    the fraction `augment.crop_area` of it at a random place. `none` keeps the whole image."""
     crop_area: Annotated[float, Field(gt=0, le=1)] = 0.08
     """A crop covers at least this fraction of the image's area."""
     flip: bool = True
@@ -201,6 +224,10 @@ class Augment(Section):
     """RandAugment draws this many operations for each image."""
     randaugment_policy: Literal["timm", "big_vision"] = "timm"
     """The operations and their strengths are those of `timm` (`rand-mstd0.5-inc1`) or of `big_vision`."""
+    three_augment: bool = False
+    """If true, each image is made grey, solarised or blurred, at even odds, as in DeiT III."""
+    color_jitter: Probability = 0.0
+    """Brightness, contrast and saturation each change by up to this fraction, in a random order."""
     mixup: Amount = 0.0
     """Mixup draws its proportions from a Beta distribution with this parameter, and 0 turns it off."""
     cutmix: Amount = 0.0
@@ -225,8 +252,8 @@ class Ramp(Section):
     """Training begins with these cheaper stages, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`. `until` is
     a fraction of the run, and no stage's images are larger than `data.image_size`."""
     augment_from: Probability = 1.0
-    """RandAugment's magnitude and the chances of mixing and erasing start at this fraction of their values, and rise
-    linearly to the full values."""
+    """RandAugment's magnitude, the colour jitter and the chances of mixing and erasing start at this fraction of
+    their values, and rise linearly to the full values."""
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -280,9 +307,9 @@ class Train(Section):
 
 
 class Optim(Section):
-    name: Literal["adamw", "sgd", "muon", "muon_all"] = "adamw"
-    """The optimiser is `adamw`, `sgd` or Muon. `muon` gives Muon the blocks' matrices, and `muon_all` the weights of
-    every dense layer. AdamW then updates the rest."""
+    name: Literal["adamw", "sgd", "lamb", "muon", "muon_all"] = "adamw"
+    """The optimiser is `adamw`, `sgd`, `lamb` or Muon. `muon` gives Muon the blocks' matrices, and `muon_all` the
+    weights of every dense layer. As in timm, LAMB adapts only the weights that decay. AdamW updates the rest."""
     lr: Amount = 1e-3
     """The learning rate peaks at this value. It is never rescaled for the batch size."""
     muon_lr: Amount | None = None
@@ -290,9 +317,9 @@ class Optim(Section):
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The head learns at the full rate, and each block at this fraction of the rate of the layer after it."""
     betas: tuple[Rate, Rate] = (0.9, 0.999)
-    """AdamW's two moving averages decay at these rates."""
+    """AdamW's and LAMB's two moving averages decay at these rates."""
     eps: Positive = 1e-8
-    """AdamW adds this to the denominator of its update."""
+    """AdamW and LAMB add this to the denominator of their update."""
     momentum: Rate = 0.9
     """SGD and Muon use this momentum."""
     weight_decay: Amount = 0.0
@@ -430,6 +457,8 @@ class Recipe(Section):
             raise ValueError("parallel.offload needs ZeRO; set parallel.zero to 1, 2 or 3")
         if self.augment.arguments and not self.augment.custom:
             raise ValueError("augment.arguments is for augment.custom; name that, or remove the arguments")
+        if self.model.init_pool and (self.model.init is None or self.model.init_head == "mapped"):
+            raise ValueError("model.init_pool is for a new head on model.init; use model.pool, or unset it")
         if self.data.holdout and self.data.val:
             raise ValueError("data.holdout and data.val both name the validation set; keep one")
         return self

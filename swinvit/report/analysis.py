@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from swinvit.errors import UserError
 from swinvit.models.encoder import Encoder
-from swinvit.models.insides import AttentionPlaces, Insides
+from swinvit.models.insides import Insides
 
 COMPONENTS = 28  # as many as the paper shows
 
@@ -83,10 +83,10 @@ class Attended:
     rollout: Tensor | None  # from the output to the patches, [B, rows, columns]
 
 
-def _to_patches(flow: Tensor, layer: AttentionPlaces) -> Tensor:
-    """The output is the class token if there is one, and else the mean of all tokens."""
+def _to_patches(flow: Tensor, insides: Insides) -> Tensor:
+    layer = insides.attention[-1]
     prefix = int((layer.tokens < 0).sum())
-    of_output = flow[:, 0, prefix:] if prefix else flow.mean(1)
+    of_output = flow[:, 0, prefix:] if insides.reads_first_token else flow[:, prefix:, prefix:].mean(1)
     return of_output.unflatten(1, (-1, layer.width)).cpu()  # [B, patches] -> [B, rows, columns]
 
 
@@ -109,5 +109,5 @@ def attention_of(model: Encoder, insides: Insides, images: Tensor) -> Attended:
         model.tokens(images)
     if len(distances) != len(insides.attention):
         raise UserError("`inspect` sees attention only where each block calls scaled_dot_product_attention once.")
-    rollout = None if flow is None else _to_patches(flow, insides.attention[-1])
+    rollout = None if flow is None else _to_patches(flow, insides)
     return Attended(distances, rollout)

@@ -11,7 +11,7 @@ from swinvit.errors import UserError
 from swinvit.files import read_records
 from swinvit.report.gathering import Entry, results_by_weights
 from swinvit.runs import checkpoints
-from swinvit.runs.due import Due
+from swinvit.runs.due import Due, setting_of
 from swinvit.runs.identity import training_settings
 from swinvit.runs.provenance import Origin
 from swinvit.transfer.names import VTAB, VTAB_GROUPS, canonical
@@ -43,7 +43,7 @@ class Run:
 
 
 def line_of(entry: Entry) -> Line:
-    return Line(entry["protocol"], entry["setting"], entry["task"])
+    return Line(entry["protocol"], setting_of(entry), entry["task"])
 
 
 def _real_entry(entry: Entry) -> Entry:
@@ -72,7 +72,7 @@ def _vtab_means(entries: list[Entry]) -> list[Entry]:
     by_weights_and_setting: dict[tuple[str, str], dict[str, Entry]] = {}
     for entry in entries:
         if entry["protocol"] == "vtab":
-            tasks = by_weights_and_setting.setdefault((entry["origin"].checksum, entry["setting"]), {})
+            tasks = by_weights_and_setting.setdefault((entry["origin"].checksum, setting_of(entry)), {})
             tasks[canonical(entry["task"])] = entry
     means = []
     for tasks in by_weights_and_setting.values():

@@ -14,6 +14,7 @@ from swinvit.runs.identity import without_credentials
 from swinvit.user_code import is_user_code
 
 RESULTS = "results.json"
+RULES_VERSION = 2  # of the protocols. Results that do not state one are of the first
 Versions = dict[str, dict[str, Any]]  # for each task, what an entry would say of the data that it has now
 
 
@@ -39,6 +40,21 @@ def is_on_the_same_data(entry: dict[str, Any], other: dict[str, Any]) -> bool:
     return _fingerprints(entry) == _fingerprints(other)
 
 
+def is_of_an_earlier_rule(entry: dict[str, Any]) -> bool:
+    """Returns whether its protocol has changed since, in a way that can change this result."""
+    if entry.get("rules", 1) >= RULES_VERSION:
+        return False
+    if entry["protocol"] == "finetune":
+        is_flowers = "flower" in (entry["task"] + entry["splits"]["pool"]["data"]).lower()
+        return is_flowers or entry["setting"].startswith("swin")
+    return entry["protocol"] in ("vtab", "fewshot")
+
+
+def setting_of(entry: dict[str, Any]) -> str:
+    """As it is shown."""
+    return f"{entry['setting']} (earlier rule)".strip() if is_of_an_earlier_rule(entry) else str(entry["setting"])
+
+
 def is_up_to_date(entry: dict[str, Any], versions: Versions) -> bool:
     """Returns whether a result is on the data that its task has now. That of a task without a version is."""
     return entry["task"] not in versions or is_on_the_same_data(entry, versions[entry["task"]])
@@ -57,7 +73,7 @@ def _as_saved(manifest: checkpoints.Manifest) -> Recipe:
 def model_code_of(run: Path) -> str | None:
     """Returns the run's copy of the user's own model, if its recipe names one. A checkpoint's word would not do."""
     name = load_recipe(run / RECIPE).model.name if (run / RECIPE).exists() else ""
-    if not is_user_code(name):
+    if not (name and is_user_code(name)):
         return None
     is_a_file = name.rpartition(":")[0].endswith(".py")
     if not is_a_file:

@@ -5,7 +5,7 @@ from typing import Any
 
 from swinvit.data.remote.addresses import redact
 from swinvit.recipe.loading import CODE_KEYS, may_change_on_resume, settings_of, validate
-from swinvit.recipe.schema import Recipe
+from swinvit.recipe.schema import ARCHITECTURE_KEYS, Recipe
 from swinvit.runs.checkpoints import Manifest
 from swinvit.user_code import is_user_code
 
@@ -49,6 +49,9 @@ def differences(manifest: Manifest, recipe: Recipe, identity: Identity) -> list[
     saved = validate(manifest.recipe, "The checkpoint's recipe")  # so that a key added since has its default
     before = training_settings(settings_of(saved))
     now = without_credentials(training_settings(settings_of(recipe)))
+    if recipe.model.init and not is_user_code(recipe.model.name or ""):
+        for key in ("name", *ARCHITECTURE_KEYS):  # the weights decide these, whatever the recipe has recorded
+            del before[f"model.{key}"], now[f"model.{key}"]
     if manifest.identity.get(INITIAL_WEIGHTS) and identity.get(INITIAL_WEIGHTS):
         del before["model.init"], now["model.init"]  # the same weights may have moved
     return changed_facts(before | manifest.identity, now | identity)

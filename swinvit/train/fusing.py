@@ -13,8 +13,9 @@ from swinvit.data.images.augment import Apply, apply_plainly, draw_augmentation
 from swinvit.models.attention import Attention
 from swinvit.models.cost import BlockShape
 from swinvit.models.encoder import Encoder
-from swinvit.models.layers import Block, DropPath, LayerNorm, LayerScale, Mlp
+from swinvit.models.layers import Block, DropPath, LayerNorm, LayerScale, Mlp, PostNormBlock
 from swinvit.models.swin import WindowAttention
+from swinvit.models.swin_v2 import CosineAttention
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 from swinvit.recipe.schema import Recipe
@@ -113,10 +114,10 @@ def _image_sizes(recipe: Recipe) -> list[int]:
 def _inputs_of_blocks(model: Encoder, recipe: Recipe) -> list[tuple[Block, BlockShape]]:
     """Each of swinvit's own blocks, with each shape of its input in the run. A subclass may compute anything."""
     stages = [(size, stage.patch_drop) for size, stage in zip(recipe.stage_sizes, recipe.ramp.stages)]
-    found = []
+    found: list[tuple[Any, BlockShape]] = []
     for size, patch_drop in sorted({(recipe.data.image_size, 0.0), *stages}):
         pairs = zip(model.all_blocks(), model.block_shapes(size, patch_drop))
-        found += [(block, shape) for block, shape in pairs if type(block) is Block]
+        found += [(block, shape) for block, shape in pairs if type(block) in (Block, PostNormBlock)]
     return found
 
 
@@ -133,8 +134,15 @@ def _candidate(title: str, kernel: str, cases: list[Case], obstacle: str | None)
 
 
 def _window_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
-    cases = [Case(layer, (*shape.grid, shape.dim)) for layer, shape in _of_kind(inputs, "attn", WindowAttention)]
-    obstacle = "the kernel has no attention dropout" if any(case.layer.attention_dropout for case in cases) else None
+    layers = _of_kind(inputs, "attn", WindowAttention) + _of_kind(inputs, "attn", CosineAttention)
+    cases = [Case(layer, (*shape.grid, shape.dim)) for layer, shape in layers]
+    suited = [case for case in cases if case.layer.suits_kernel(case.layer.windows_over(*case.shape[:2]))]
+    obstacle = None
+    if any(case.layer.attention_dropout for case in cases):
+        obstacle = "the kernel has no attention dropout"
+    elif not suited:
+        obstacle = "the windows do not tile the maps"
+    cases = suited or cases
     return _candidate("Window attention", "swinvit.kernels.fused_windows:window_attention", cases, obstacle)
 
 
@@ -143,6 +151,8 @@ def _global_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
     obstacle = None
     if any(layer.attention_dropout for layer, _ in layers):
         obstacle = "the kernel has no attention dropout"
+    elif any(layer.changes_qk for layer, _ in layers):
+        obstacle = "the kernel has no QK-norm and no rotary positions"
     elif any(shape.tokens > MAX_VIT_TOKENS or layer.head_dim > MAX_VIT_HEAD_DIM for layer, shape in layers):
         obstacle = f"the kernel is for up to {MAX_VIT_TOKENS} tokens and heads up to {MAX_VIT_HEAD_DIM} wide"
     cases = [Case(layer, (shape.tokens, shape.dim)) for layer, shape in layers]
@@ -162,6 +172,8 @@ def _mlp(inputs: list[tuple[Block, BlockShape]], recipe: Recipe) -> Candidate:
 
 
 def _is_plain(block: Block) -> bool:
+    if type(block) is not Block or getattr(block.attn, "changes_qk", False):
+        return False
     kinds = [type(part) for part in (block.norm1, block.attn, block.norm2, block.mlp)]
     return kinds in ([LayerNorm, Attention, LayerNorm, Mlp], [LayerNorm, WindowAttention, LayerNorm, Mlp])
 

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -27,7 +28,7 @@ from swinvit.runs.folder import RunFolder
 from swinvit.runs.lock import Lock
 from swinvit.runs.watchdog import Watchdog
 from swinvit.train.announcing import announce_run
-from swinvit.train.building import build_objective, corpus_for, with_weights_inputs
+from swinvit.train.building import build_objective, corpus_for, saved_architecture, with_real_model
 from swinvit.train.loop import train
 from swinvit.train.place import Hooks, Place, Start
 from swinvit.train.records import code_in, identity_of
@@ -115,7 +116,8 @@ def _launch(corpus: Corpus, layout: Layout, hosts: list[str], signals: StopSigna
     """Returns None if it ran out of memory and all ranks can try again."""
     gc.collect()  # an earlier run in this process is a cycle of objects that holds device memory
     recipe, ranks = corpus.recipe, join()
-    objective = backend_for(layout).build(lambda: build_objective(recipe, corpus.classes), ranks)
+    saved = ranks.on_leader(lambda: saved_architecture(recipe))
+    objective = backend_for(layout).build(lambda: build_objective(recipe, corpus.classes, saved), ranks)
     folder = RunFolder.of(recipe)
     lock = Lock(folder.path)
     with ExitStack() as held:
@@ -146,7 +148,7 @@ def run_recipe(
 ) -> Outcome:
     """Trains, or continues what `run.dir` holds."""
     ranks = join()
-    recipe = with_weights_inputs(recipe)
+    recipe = ranks.on_leader(partial(with_real_model, recipe))
     layout = choose_layout(recipe, ranks.device, ranks.node_size)
     shares(recipe, ranks.world)  # refuses a batch that is too small
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic kernels need it

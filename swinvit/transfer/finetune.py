@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from swinvit.console import say
 from swinvit.data.corpus import Subset
 from swinvit.data.sampling.splits import Split
 from swinvit.data.shards.contents import contents_of
@@ -30,8 +31,8 @@ from swinvit.transfer.metrics import MAP, TOP1, figures_of
 from swinvit.transfer.names import canonical
 from swinvit.transfer.options import Options
 from swinvit.transfer.results import FINETUNE, FINETUNE_KEY_DIGITS
-from swinvit.transfer.rules import Rule, rule_for
-from swinvit.transfer.tasks import Task, split_version
+from swinvit.transfer.rules import Rule, rule_for, rule_that_applies
+from swinvit.transfer.tasks import Task, as_google_splits_it, split_version
 
 PREDICTIONS_VERSION = 1
 
@@ -103,6 +104,8 @@ class Finetuning:
 
     task: Task
     card: Card
+    rule_name: str
+    tests_average: bool
     recipe: Recipe
     rates: list[float]
     folder: Path
@@ -113,6 +116,11 @@ class Finetuning:
     def of(
         cls, task: Task, card: Card, rule_name: str, options: Options, out: Path, signals: StopSignals | None
     ) -> "Finetuning":
+        wanted, rule_name = rule_name, rule_that_applies(rule_name, task)
+        if rule_name != wanted:
+            say(f"The rule {wanted} is for ImageNet-1K alone, so {task.name} gets the rule {rule_name}.")
+        if rule_name in ("vit", "bit"):
+            task = as_google_splits_it(task)
         rule = rule_for(rule_name, task, card)
         recipe = _recipe_for(task, card, rule, options)
         if options.lr:
@@ -123,7 +131,7 @@ class Finetuning:
             rates = rule.rates
         stem = f"{canonical(task.name)}-{rule_name}"
         folder = join().on_leader(lambda: _folder_for(out / FINETUNE, stem, task, card, recipe))
-        return cls(task, card, recipe, rates, folder, signals, options.model)
+        return cls(task, card, rule_name, rule.tests_average, recipe, rates, folder, signals, options.model)
 
     @property
     def rates_to_compare(self) -> list[float]:
@@ -169,7 +177,7 @@ class Finetuning:
             return found
         self._train(run, train, lr, seed)
 
-        model = load_model(run, model=self.code).to(ranks.device)
+        model = load_model(run, self.tests_average, self.code).to(ranks.device)
         inputs = replace(model.card.preprocessing, interpolation=self.card.preprocessing.interpolation)
         precision = transfer_precision(ranks.device)
         runner = Runner(inputs, ranks, precision=precision)

@@ -28,6 +28,10 @@ MEDIUM_TASK_IMAGES = 20_000
 LARGE_TASK_IMAGES = 500_000
 SizeClass = Literal["small", "medium", "large"]
 
+# The fine-tuning rules that their sources define for ImageNet-1K alone, and the rule that other tasks get.
+ELSEWHERE = {"swin": "vit", "vit512": "vit", "mae": "layerwise"}
+RULES_WITH_A_GRID = ("vit", "vit512", "layerwise")  # of four learning rates
+
 _HELD_OUT_BY_NAME = {"imagenet": 0.01, "cifar10": 0.02, "cifar100": 0.02, "pets": 0.1, "flowers102": 0.1}
 _HELD_OUT_BY_SIZE: dict[SizeClass, float] = {"small": 0.1, "medium": 0.02, "large": 0.01}
 
@@ -54,6 +58,10 @@ def canonical(name: str) -> str:
         if re.fullmatch(pattern, plain):
             return known
     return plain
+
+
+def rule_on(task_name: str, rule: str) -> str:
+    return rule if canonical(task_name) == "imagenet" else ELSEWHERE.get(rule, rule)
 
 
 def size_class(images: int) -> SizeClass:

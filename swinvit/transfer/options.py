@@ -14,7 +14,7 @@ PROTOCOLS = (*FROZEN, "finetune", "vtab")
 
 
 class Options(Section):
-    rule: Literal["vit", "bit", "swin"] = "vit"
+    rule: Literal["vit", "vit512", "bit", "swin", "mae", "layerwise"] = "vit"
     seeds: PositiveInt | None = None
     shots: list[PositiveInt] = [1, 5, 10, 25]  # noqa: RUF012
     lr: list[PositiveFloat] = []  # noqa: RUF012

@@ -1,7 +1,7 @@
 """Running protocols on tasks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from swinvit.parallel.ranks import join
 from swinvit.parallel.tf32 import products_in, transfer_precision
 from swinvit.processes import ArrayTask, StopSignals
 from swinvit.recipe.loading import settings_of
+from swinvit.runs.due import RULES_VERSION
 from swinvit.runs.identity import training_settings
 from swinvit.transfer.features import Features
 from swinvit.transfer.finetune import Finetuning
@@ -38,6 +39,7 @@ def _entry(task: Task, protocol: str, trial: Trial, clean: np.ndarray | None) ->
         "task": task.name,
         "protocol": protocol,
         "setting": trial.setting,
+        "rules": RULES_VERSION,
         "metric": metric,
         **spread(seeds, metric),
         "clean": clean_spread,
@@ -94,7 +96,10 @@ class Transfer:
                 finetuning.final(seed)
 
     def _frozen_entries(self, protocol: str) -> Iterator[Entry]:
-        runner = Runner(self.model.card.preprocessing, self.ranks, precision=transfer_precision(self.ranks.device))
+        inputs = self.model.card.preprocessing
+        if protocol == "fewshot":
+            inputs = replace(inputs, squash=True)  # as big_vision does
+        runner = Runner(inputs, self.ranks, precision=transfer_precision(self.ranks.device))
         features = Features(self.model.to(self.ranks.device), runner, self.options.features or self.out / FEATURES)
         details = {"preprocessing": runner.inputs.to_json(), "precision": runner.precision}
         for task in self.tasks:
@@ -112,12 +117,13 @@ class Transfer:
         details = {
             "lr": choice.lr,
             "held_out_top1": choice.held_out_scores,
+            "trained_on": len(finetuning.task.pool),
             "runs": str(finetuning.folder),
             "overrides": self.options.set,
             "recipe": settings,
             "precision": " and ".join(sorted({final.precision for final in finals})),
         }
-        words: list[str] = [] if protocol == "vtab" else [self.options.rule]
+        words: list[str] = [] if protocol == "vtab" else [finetuning.rule_name]
         if self.options.set:
             words.append("(modified)")
         return Trial(" ".join(words), [final.predictions for final in finals], details)

@@ -22,6 +22,7 @@ from swinvit.data.shards.reader import Reader
 from swinvit.data.sources.layouts.asking import explicit_parts
 from swinvit.data.sources.layouts.finding import find_layout
 from swinvit.data.sources.layouts.layout import Layout
+from swinvit.data.sources.layouts.published import FLOWERS
 from swinvit.data.sources.opening import open_source
 from swinvit.data.sources.understanding import announce, require_no_doubt, require_real_classes
 from swinvit.data.split_names import role_of
@@ -186,6 +187,15 @@ def announce_task(task: Task) -> None:
         else:
             how = "listed" if split is task.val and task.layout.val else "drawn with a fixed seed"
             say(f"  {title}: {len(split):,} of those training images, {how}.")
+
+
+def as_google_splits_it(task: Task) -> Task:
+    """The ViT and BiT papers train on the official training split of Flowers alone, and hold out a tenth of that."""
+    if task.layout.kind != FLOWERS:
+        return task
+    rows = split_off(task.pool.reader.dataset, task.train.rows, held_out_share("flowers102", len(task.train)), seed=1)
+    train, val = (task.train.take(task.train.rows.searchsorted(each)) for each in rows)
+    return replace(task, pool=task.train, train=train, val=val)
 
 
 def as_vtab(task: Task) -> Task:

@@ -50,13 +50,15 @@ SUMS = [("sums", 1, 5), ("sums", 1100, 3, 7)]
 POLICIES = [
     ("augmentation", "swin_t_21k", 20, 41, "augment.randaugment_ops=3"),
     ("augmentation", "vit_l16_21k", 35, 60, "augment.randaugment_ops=1"),
+    ("augmentation", "deit3_b16_21k", 20, 12),
 ]
 PLAIN, GELU = ("augmentation", "tiny_vit", 16, 3), ("gelu",)
 MODELS = [
     ("in_a_model", "swin_tiny_patch4_window4_24", "tiny_swin", {"depth": [2, 1], "heads": [1, 1]}),
     ("in_a_model", "vit_tiny_patch8_24", "tiny_vit", {"depth": 3, "heads": 1}),
 ]
-CASES = [*ATTENTION, *IN_HALF, *SUMS, *POLICIES, PLAIN, GELU, *MODELS]
+SWIN_V2 = ("in_a_model", "swinv2_tiny_window3_24", "tiny_swinv2", {"depth": [2, 1], "heads": [1, 1]})
+CASES = [*ATTENTION, *IN_HALF, *SUMS, *POLICIES, PLAIN, GELU, *MODELS, SWIN_V2]
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +98,15 @@ def test_kernels_are_used_only_after_their_check_and_work_compiled_and_checkpoin
     assert model["error"] < 1e-2 and model["repeats"]
 
 
+def test_swin_v2_runs_on_the_same_kernel(interpreted):
+    model = interpreted(SWIN_V2)
+    assert [line.partition(" runs on the fused")[0] for line in model["accepted"]["said"]] == [
+        "The MLP",
+        "Window attention",
+    ]
+    assert model["error"] < 3e-2 and model["repeats"]
+
+
 @pytest.mark.parametrize(
     ("name", "sizes", "settings", "precision", "is_hopper", "usable"),
     [
@@ -113,6 +124,9 @@ def test_kernels_are_used_only_after_their_check_and_work_compiled_and_checkpoin
             ["Layer norm"],
         ),
         ("vit_tiny_patch16_224", {"dim": 12, "attention_dropout": 0.1}, [], "bf16", True, ["Layer norm"]),
+        ("vit_small_patch16_dinov3", {}, [], "bf16", True, ["The MLP"]),
+        ("vit_tiny_patch16_224", {"norm": "rms", "gated_mlp": True}, [], "bf16", True, ["Attention"]),
+        ("swinv2_tiny_window9_224", {"depth": [2], "heads": [3]}, [], "bf16", False, []),
         ("swin_tiny_patch4_window7_224", {}, [], "fp32", False, ["Window attention"]),
         ("swin_tiny_patch4_window7_224", {}, ["train.fused_windows=false"], "bf16", True, ["Layer norm", "The MLP"]),
     ],
@@ -200,7 +214,12 @@ def test_compiles_with_no_atomics_and_hardly_any_spills(tmp_path, name, capabili
 @pytest.mark.parametrize("checkpointing", [0, 1, "selective"])
 @pytest.mark.parametrize(
     ("name", "sizes", "kinds"),
-    [("vit_tiny_patch8_32", {"depth": 4}, 3), ("swin_tiny_patch4_window4_32", {"depth": [4], "heads": [2]}, 3)],
+    [
+        ("vit_tiny_patch8_32", {"depth": 4}, 3),
+        ("swin_tiny_patch4_window4_32", {"depth": [4], "heads": [2]}, 3),
+        ("vit_small_plus_patch8_dinov3_qkvb", {"depth": 3, "heads": 2, "qk_norm": True, "norm": "rms"}, 2),
+        ("swinv2_tiny_window4_32", {"depth": [4], "heads": [2]}, 3),
+    ],
 )
 def test_a_compiled_block_is_one_graph_that_like_blocks_share(name, sizes, kinds, checkpointing):
     torch._dynamo.reset()

@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants
 
 from swinvit.errors import UserError
-from swinvit.models.formats.weights import download, read_preprocessing
+from swinvit.models.formats.weights import download, skim_card
 
 SWIN = "microsoft/swin-tiny-patch4-window7-224"
 TIMM = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k"
@@ -35,9 +35,9 @@ def cache_with(hub, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("repo", "kept"), [(SWIN, ["config.json"]), (SWIN, []), (TIMM, [])])
 def test_what_is_missing_is_fetched_and_the_weights_are_not(hub, cache_with, repo, kept):
-    expected = read_preprocessing(hub(repo))
+    expected = skim_card(hub(repo))
     folder = cache_with(repo, ["model.safetensors", *kept])
-    assert read_preprocessing(f"hf:{repo}") == expected
+    assert skim_card(f"hf:{repo}") == expected
     assert not Path(os.path.realpath(folder / "model.safetensors")).is_relative_to(folder.parents[1])
 
 
@@ -45,12 +45,12 @@ def test_offline_it_says_what_is_missing(cache_with, monkeypatch):
     folder = cache_with(SWIN, ["model.safetensors", "config.json"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match="lacks preprocessor_config.json.*swinvit stage"):
-        read_preprocessing(f"hf:{SWIN}")
+        skim_card(f"hf:{SWIN}")
     with pytest.raises(UserError, match="has no preprocessor_config.json"):
-        read_preprocessing(str(folder))
+        skim_card(str(folder))
 
 
 def test_a_timm_model_needs_no_preprocessor_config(cache_with, monkeypatch):
     cache_with(TIMM, ["model.safetensors", "config.json"])
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert read_preprocessing(f"hf:{TIMM}").mean == (0.5, 0.5, 0.5)
+    assert skim_card(f"hf:{TIMM}").preprocessing.mean == (0.5, 0.5, 0.5)

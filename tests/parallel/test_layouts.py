@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from helpers import EVERYTHING_ON, events, last_checkpoint, on_ranks, series, small, train
+from helpers import EVERY_PART, EVERYTHING_ON, events, last_checkpoint, on_ranks, series, small, train
 from readers import distance
 from safetensors.torch import load_file
 
@@ -42,6 +42,20 @@ RUNS["offload zero3"] = (2, "tiny_vit", ["parallel.zero=3", "parallel.offload=tr
 RUNS["compiled zero2"] = (2, "tiny_swin", ["parallel.zero=2", "train.compile=true"], "compiled")
 RUNS["compiled zero3"] = (2, "tiny_vit", ["parallel.zero=3", "train.compile=true", RECOMPUTE], "compiled")
 RUNS["compiled ddp"] = (2, "tiny_vit", ["train.compile=true"], "compiled")
+LAMB = ["optim.name=lamb", "augment.three_augment=true", "augment.color_jitter=0.3"]
+DROPPING = "ramp.stages=[{until: 0.4, patch_drop: 0.5}]"
+RESUMED = {
+    "swin v2 zero1": (2, "tiny_swinv2", ["parallel.zero=1", ACCUMULATE, *LAMB]),
+    "every part zero3": (2, "tiny_vit", ["parallel.zero=3", RECOMPUTE, *EVERY_PART, DROPPING, *LAMB]),
+}
+RUNS |= RESUMED
+RUNS["swin v2 zero3"] = (3, "tiny_swinv2", ["parallel.zero=3", RECOMPUTE, *LAMB])
+RUNS["every part ddp"] = (2, "tiny_vit", [ACCUMULATE, *EVERY_PART, DROPPING, *LAMB])
+RUNS["every part offloaded"] = (
+    3,
+    "tiny_vit",
+    ["parallel.zero=2", "parallel.offload=true", *EVERY_PART, DROPPING, *LAMB],
+)
 SAME_LOSSES = list(RUNS)
 for zero in range(4):
     stage = f"parallel.zero={zero}"
@@ -52,7 +66,12 @@ for zero in range(4):
         "tiny_vit",
         [*ONE_BIG_STEP, stage, "train.precision=bf16", "train.micro_batch_size=1"],
     )
-    RUNS[f"nan once zero{zero}"] = (2, "tiny_vit", [stage, "train.steps=8", "optim.name=muon"], "nan once")
+    RUNS[f"nan once zero{zero}"] = (
+        2,
+        "tiny_vit",
+        [stage, "train.steps=8", f"optim.name={'lamb' if zero == 2 else 'muon'}"],
+        "nan once",
+    )
     RUNS[f"nan always zero{zero}"] = (2, "tiny_vit", [stage, "run.checkpoint_every=5"], "nan from 6")
     RUNS[f"muon zero{zero}"] = (2 + zero % 2, "tiny_vit_fast", [stage, *FAST])
     RUNS[f"held zero{zero}"] = (2, "tiny_vit", [stage, *WIDE], "held")
@@ -69,6 +88,8 @@ RUNS["muon uneven ddp"] = (3, "tiny_swin_fast", FAST)
 for zero in (1, 2):
     RUNS[f"aligned zero{zero}"] = (2, "tiny_swin", [f"parallel.zero={zero}", "train.steps=2"], "misaligned")
 RUNS["muon blocks"] = (2, "tiny_vit_fast", ["parallel.zero=1", "optim.name=muon", *FAST])
+RUNS["muon swin v2"] = (2, "tiny_swinv2", ["parallel.zero=3", "optim.name=muon_all"])
+RUNS["muon every part"] = (2, "tiny_vit", ["parallel.zero=2", "optim.name=muon", *EVERY_PART])
 RUNS["muon swin"] = (2, "tiny_swin_fast", ["parallel.zero=2", *FAST])
 LAYOUT_KEYS = ("parallel.", "train.micro_batch_size", "data.workers", "train.precision", "train.compile")
 
@@ -105,6 +126,8 @@ def runs(shapes, tmp_path_factory):
     jobs[2].append(runs.job("saved", "tiny_vit", ["parallel.zero=2", "run.stop_at=5"]))
     jobs[2].append(runs.job("muon resumed", "tiny_vit_fast", ["parallel.zero=2", *FAST, "run.stop_at=5"]))
     jobs[2].append(runs.job("muon resumed", "tiny_vit_fast", ["parallel.zero=2", *FAST]))
+    for name, (_, recipe, more) in RESUMED.items():
+        jobs[2] += [runs.job(f"{name} resumed", recipe, [*more, *stop]) for stop in (["run.stop_at=5"], [])]
     jobs[2].sort(key=lambda job: "compiled" in job)  # last, since the fake tensors they leave cannot be weighed
     on_ranks(2, jobs[2], runs.root)
     for name in ("on one", "on three", "on zero3"):
@@ -119,6 +142,12 @@ def runs(shapes, tmp_path_factory):
     on_ranks(3, jobs[3], runs.root)
     train("tiny_vit", runs.overrides("on one", "tiny_vit", []))
     return runs
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_newer_models_resume_exactly_under_lamb(runs, name):
+    assert len(events(runs.root / f"{name} resumed", "started")) == 2
+    assert distance(tensors(runs.root / f"{name} resumed"), tensors(runs.root / name)) == 0
 
 
 def train_keys(shapes):

@@ -66,7 +66,7 @@ def test_its_index_is_ours_to_replace_and_keeps_its_fingerprint(v1):
 
 def test_results_make_a_report(v1):
     call("report", "results", "--out", "report.html")
-    assert "fewshot,1-shot,packed,done" in (v1 / "report.csv").read_text()
+    assert "fewshot,1-shot (earlier rule),packed,done" in (v1 / "report.csv").read_text()
 
 
 def test_a_sealed_list_still_certifies_its_data(v2):

@@ -11,7 +11,7 @@ from helpers import ROOT
 PACKAGE = ROOT / "swinvit"
 # What only a contract's own implementations may ask, and where those are.
 QUESTIONS = {
-    "a model's class": (r"isinstance\(.*\b(ViT|Swin|Baseline|Custom)(Config)?\b|\.family\b", "models/"),
+    "a model's class": (r"isinstance\(.*\b(ViT|Swin|SwinV2|Baseline|Custom)(Config)?\b|\.family\b", "models/"),
     "an objective's name": (r"objective (==|!=|in|not in) ", "objectives/"),
     "the ZeRO stage": (r"\.zero (==|!=|<|>|<=|>=|in) |if (not )?[\w.]*\.zero\b", ("parallel/", "recipe/schema.py")),
 }

@@ -19,13 +19,15 @@ from swinvit.train.memory import groups_of
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_recipe_builds(path, hub):
-    recipe = load_recipe(path.stem)
+    recipe = load_recipe(path.stem, ["model.init=null"])
     if recipe.train.objective == "caption":
         hub(recipe.caption.tokenizer.removeprefix("hf:"), ["tokenizer.json"])
     with torch.device("meta"):
         model = build_objective(recipe, [str(label) for label in range(10)]).model
         assert model.eval()(torch.empty(2, 3, recipe.data.image_size, recipe.data.image_size)).shape == (2, 10)
-    assert path.read_text().startswith("# ") and (recipe.data.exclude == "required" or "21k" not in path.stem)
+    assert path.read_text().startswith("# ") and (
+        recipe.data.exclude == "required" or not path.stem.endswith(("21k", "21k_fast"))
+    )
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "pipelines").glob("*.yaml")), ids=lambda path: path.stem)

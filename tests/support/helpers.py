@@ -18,9 +18,12 @@ SWINVIT = [sys.executable, "-m", "swinvit"]
 SMALL = {
     "tiny_vit": ["data.image_size=32", "model.dim=24", "model.depth=2"],
     "tiny_swin": ["data.image_size=32", "model.dim=8", "model.depth=[2,2]", "model.heads=[1,2]"],
+    "tiny_swinv2": ["data.image_size=32", "model.dim=8", "model.depth=[2,2]", "model.heads=[1,2]"],
 }
 EVERYTHING_ON = ["augment.randaugment=9", "augment.mixup=0.8", "augment.cutmix=1", "augment.erase=0.25"]
 EVERYTHING_ON += ["model.drop_path=0.2", "train.ema=0.9", "train.label_smoothing=0.1"]
+NEWER_PARTS = ["model.registers=2", "model.gated_mlp=true", "model.qk_norm=true", "model.layer_scale=0.5"]
+EVERY_PART = [*NEWER_PARTS, "model.positions=rotary", "model.norm=rms"]
 
 
 def picture(seed, label=0, size=(48, 40), kind="JPEG"):

@@ -136,6 +136,8 @@ def augmentation(recipe, size, count, *settings):
 def in_a_model(name, recipe, sizes):
     """The start-up check, then gradients under checkpointing and compilation against the reference's."""
     model = swinvit.create_model(name, 3, dim=16, drop_path=0.2, **sizes)
+    for weight in model.parameters() if "swinv2" in name else []:
+        weight.data += 0.1 * torch.randn_like(weight)  # its branches start at zero
     plain, recipe = copy.deepcopy(model), swinvit.load_recipe(recipe, ["data.image_size=24"])
     images, draws = torch.randn(2, 3, 24, 24), np.random.default_rng(0).random((2, model.branches))
     layout = Layout(0, False, "fp16", False)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, picture, unavailable, write_tar
+from helpers import EVERY_PART, ROOT, picture, unavailable, write_tar
 from tokenizers import Tokenizer, models
 
 import swinvit
@@ -22,6 +22,7 @@ VARIANTS = {
     "plain ViT": (*SMALL_VIT, "train.compile=false", "train.fused_kernels=false", "model.drop_path=0.2"),
     "plain Swin": (*SMALL_SWIN, "train.compile=false", "train.fused_kernels=false"),
     "recomputed": (*SMALL_SWIN, "parallel.activation_checkpointing=true"),
+    "every part": (*SMALL_VIT, *EVERY_PART, "train.steps=2", "ramp.stages=[{until: 0.5, patch_drop: 0.5}]"),
     "dropped patches": (*SMALL_VIT, "train.steps=2", "ramp.stages=[{until: 0.5, patch_drop: 0.5}]"),
 }
 FAULTS = {"mixed devices": "DeviceMismatch", "read-back": "makes the host wait for the device"}
@@ -42,7 +43,7 @@ def outcomes(shapes, tmp_path_factory):
         recipe = swinvit.load_recipe(name)
         settings = [f"data.train={folder}/s.tar", "data.exclude=none", "data.workers=0", f"run.dir={folder}/{title}"]
         settings += ["parallel.zero=0", "train.batch_size=4", "train.micro_batch_size=4", "train.cuda_graphs=false"]
-        settings += ["train.steps=1", "run.milestone_every=0"]
+        settings += ["train.steps=1", "run.milestone_every=0", "model.init=null"]
         if recipe.ramp.stages:
             settings += ["train.steps=2"]  # the first stage's size, and then another
         if recipe.train.objective == "caption":

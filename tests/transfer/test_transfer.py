@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import call, cli, picture, series, small, train, write_images, write_tar
+from helpers import NEWER_PARTS, call, cli, picture, series, small, train, write_images, write_tar
 from PIL import Image
 from readers import SWIN_T, VIT_TI, assert_exports_agree
 from sklearn.linear_model import LogisticRegression, Ridge
@@ -119,7 +119,8 @@ def test_features_are_extracted_once_with_the_weights_own_preprocessing(weights,
         results = call("transfer", weights, "--task", f"<b>={task}", *protocols, "--out", tmp_path, "--json")
         assert call("transfer", weights, "--task", f"<b>={task}", "--out", tmp_path, "--json") == results
     images = torch.cat([each.args[1] for each in spy.call_args_list])
-    assert len(images) == 110 and images[:, 1].max() > 1.01  # beyond [-1, 1], since its mean is 0.3
+    assert 110 + 75 + 20 <= len(images) <= 2 * 110  # few-shot squashes its images, and so has features of its own
+    assert images[:, 1].max() > 1.01  # beyond [-1, 1], since its mean is 0.3
     assert [entry["setting"] for entry in results["results"]] == ["1-shot", "5-shot", "10-shot", "25-shot", "k=20", ""]
     assert all(entry["n"] == 20 and entry["mean"] > 0.6 and entry["clean"] is None for entry in results["results"])
     assert json.loads((tmp_path / "results.json").read_text()) == results
@@ -194,16 +195,52 @@ def test_the_published_rules(task, tmp_path):
             0,
             [0.003],
         )
-        swin, rates = rule("swin", "t", "swin_tiny_patch4_window7_224")
+        swin, rates = rule("swin", "imagenet", "swin_tiny_patch4_window7_224")
         assert (swin.model.window, swin.train.epochs, swin.optim.name, rates) == (12, 30, "adamw", [4e-5])
+        assert swin.model.drop_path == 0.1
+        swin, _ = rule("swin", "ILSVRC2012", "swinv2_base_window12_192")
+        assert (swin.model.window, swin.model.drop_path, swin.data.val_squash) == (24, 0.2, True)
+        for model, size in (("vit_large_patch16_224", 512), ("vit_huge_patch14_224", 518)):
+            paper, _ = rule("vit512", "imagenet", model)
+            assert (paper.data.image_size, paper.train.ema) == (size, 0.9999)
+        mae, rates = rule("mae", "imagenet", "vit_base_patch16_224")
+        assert (mae.train.epochs, mae.optim.layer_decay, mae.model.init_pool, rates) == (100, 0.65, "mean", [2e-3])
+        for wanted, given in (("swin", "vit"), ("vit512", "vit"), ("mae", "layerwise")):
+            assert rule(wanted, "pets", "vit_tiny_patch16_224") == rule(given, "pets", "vit_tiny_patch16_224")
         for name, flip, crop in [
             ("dsprites_loc", False, "none"),
-            ("smallnorb_azi", False, "area"),
+            ("smallnorb_azi", False, "shift"),
             ("KITTI-Dist", True, "none"),
-            ("dtd", True, "area"),
+            ("dtd", True, "shift"),
         ]:
             recipe, rates = rule("vtab", name, "vit_tiny_patch16_224")
             assert (recipe.augment.flip, recipe.augment.crop, recipe.train.steps, rates) == (flip, crop, 2500, [0.01])
+            assert (recipe.augment.crop_area, recipe.data.val_squash, recipe.data.val_crop) == ((6 / 7) ** 2, True, 1)
+
+
+def test_googles_rules_leave_out_the_validation_split_of_flowers(real, weights, tmp_path):
+    (flowers,), card = open_tasks([f"f={real('flowers-102')}"]), swinvit.load_model(weights).card
+    tasks = [Finetuning.of(flowers, card, name, Options(), tmp_path, None).task for name in ("vit", "layerwise")]
+    assert [(len(task.pool), len(task.train), len(task.val)) for task in tasks] == [(100, 90, 10), (140, 100, 40)]
+    assert not set(tasks[0].pool.rows) & set(flowers.val.rows)
+
+
+def test_a_result_of_an_earlier_rule_never_passes_for_a_new_one(weights, task, tmp_path):
+    command = ["transfer", weights, "--task", f"t={task}", "--protocol", "vtab", "--out", tmp_path, *QUICK, "--json"]
+    stored = call(*command, "--set", "train.steps=2")
+    del stored["results"][0]["rules"]
+    (tmp_path / "results.json").write_text(json.dumps(stored))
+    assert len(call(*command, "--set", "train.steps=2")["results"]) == 2
+    call("report", tmp_path, "--out", tmp_path / "table.html")
+    settings = [line.split(",")[2] for line in (tmp_path / "table.csv").read_text().splitlines()[1:]]
+    assert settings == ["(modified) (earlier rule)", "(modified)"]
+
+
+def test_the_averaging_rule_tests_the_average(weights, task, tmp_path):
+    command = ["transfer", weights, "--task", f"imagenet={task}", "--protocol", "finetune", "--rule", "vit512", *QUICK]
+    with mock.patch("swinvit.transfer.finetune.load_model", side_effect=swinvit.load_model) as spy:
+        (entry,) = call(*command, "--lr", 0.03, "--set", "train.ema=0.5", "--out", tmp_path, "--json")["results"]
+    assert spy.call_args.args[1] is True and entry["setting"] == "vit512 (modified)" and entry["mean"] > 0.8
 
 
 def test_the_usual_folder_names_of_vtab_are_known():
@@ -275,6 +312,9 @@ def test_exports_load_in_timm_and_transformers_and_back(shapes, weights, tmp_pat
         ),
         "mean": ("tiny_vit", ["model.pool=mean", "model.positions=sinusoidal"], ["timm"]),
         "pooled": ("tiny_vit", ["model.pool=attention", "model.positions=none"], ["timm"]),
+        "rotary": ("tiny_vit", [*NEWER_PARTS, "model.positions=rotary", "model.qk_scale=0.9"], ["timm"]),
+        "registers": ("tiny_vit", ["model.registers=2", "model.positions=sincos2d"], ["timm", "transformers"]),
+        "swinv2": ("tiny_swinv2", [], ["timm", "transformers"]),
         "swin": ("tiny_swin", [], ["timm", "transformers"]),
         "padded": ("tiny_swin", ["data.image_size=24"], ["timm"]),
     }

@@ -1,4 +1,4 @@
-"""The device's share of preprocessing: RandAugment, normalisation, erasing, mixup and CutMix.
+"""The device's share of preprocessing: RandAugment, colour, normalisation, erasing, mixup and CutMix.
 
 The host first draws all that will be done to a batch. Plain PyTorch then does it here, or `fused_augment.py` on a GPU.
 Positions 2k and 2k+1 of a batch are mixed with each other, so any even share of it can be augmented alone.
@@ -13,6 +13,7 @@ import torch
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
+from swinvit.data.images.colour import JITTER_DRAWS, THREE_AUGMENT_DRAWS, draw_jitter, draw_three_augment
 from swinvit.data.images.normalization import normalize
 from swinvit.data.images.randaugment import DRAWS_PER_OP, GREY, Round, apply_round, draw_rounds, inside, put
 from swinvit.data.randomness import key, uniform
@@ -148,6 +149,10 @@ def draw_augmentation(recipe: Recipe, step: int, positions: range, strength: flo
     if settings.randaugment:
         choices = draws("randaugment", settings.randaugment_ops * DRAWS_PER_OP)
         rounds = draw_rounds(choices, settings.randaugment * strength, settings.randaugment_policy, size)
+    if settings.three_augment:
+        rounds += draw_three_augment(draws("three augment", THREE_AUGMENT_DRAWS))
+    if settings.color_jitter:
+        rounds += draw_jitter(draws("jitter", JITTER_DRAWS), settings.color_jitter * strength)
     erasing = None
     if settings.erase:
         erasing = draw_erasing(draws("erase", ERASE_DRAWS), settings.erase * strength, size)

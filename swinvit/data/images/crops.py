@@ -15,6 +15,7 @@ from swinvit.recipe.schema import Augment
 ATTEMPTS = 10
 CROP_DRAWS = 3 + 2 * ATTEMPTS  # two for the place, two for each attempt at a size, and one for the flip
 MAX_ASPECT = 4 / 3
+TENSORFLOW_ASPECTS = 0.75, 1.33
 FLIP_CHANCE = 0.5
 # Most of a very long image would be resized for nothing, so evaluation first cuts it to its middle.
 VERY_LONG_ASPECT = 64
@@ -29,19 +30,40 @@ def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bi
     return resized[0].permute(1, 2, 0).numpy()  # [height, width, 3]
 
 
-def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:
-    if augment.crop != "area":
-        side = math.sqrt(augment.crop_area) if augment.crop == "shift" else 1
-        return max(1, round(height * side)), max(1, round(width * side))
-    # Inception's crop, with the distribution of torchvision's RandomResizedCrop.
+def _torchvision_extent(least_area: float, draws: list[float], height: int, width: int) -> tuple[int, int]:
+    """The area is uniform, as in RandomResizedCrop."""
     for attempt in range(2, CROP_DRAWS - 1, 2):
-        area = height * width * (augment.crop_area + (1 - augment.crop_area) * draws[attempt])
+        area = height * width * (least_area + (1 - least_area) * draws[attempt])
         aspect = MAX_ASPECT ** (2 * draws[attempt + 1] - 1)
         tall = round(math.sqrt(area / aspect))
         wide = round(math.sqrt(area * aspect))
         if 0 < tall <= height and 0 < wide <= width:
             return tall, wide
     return min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT))
+
+
+def _tensorflow_extent(least_area: float, draws: list[float], height: int, width: int) -> tuple[int, int]:
+    """The height is uniform among those that fit, as in sample_distorted_bounding_box."""
+    narrowest, widest = TENSORFLOW_ASPECTS
+    for attempt in range(2, CROP_DRAWS - 1, 2):
+        aspect = narrowest + (widest - narrowest) * draws[attempt + 1]
+        shortest = math.ceil(math.sqrt(least_area * height * width / aspect))
+        tallest = min(height, int(width / aspect))
+        if shortest <= tallest:
+            tall = shortest + int(draws[attempt] * (tallest - shortest + 1))
+            return tall, max(1, round(tall * aspect))
+    return height, width
+
+
+def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:
+    if augment.crop == "area":
+        return _torchvision_extent(augment.crop_area, draws, height, width)
+    if augment.crop == "inception":
+        return _tensorflow_extent(augment.crop_area, draws, height, width)
+    if augment.crop == "square":
+        return min(height, width), min(height, width)
+    side = math.sqrt(augment.crop_area) if augment.crop == "shift" else 1
+    return max(1, round(height * side)), max(1, round(width * side))
 
 
 def random_box(augment: Augment, draws: list[float], height: int, width: int) -> Box:

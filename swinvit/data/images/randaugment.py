@@ -25,13 +25,14 @@ MAX_DEGREES = 30
 MAX_SHEAR = 0.3
 MAX_TRANSLATION = {"timm": 0.45, "big_vision": 100 / 224}
 MAX_SOLARIZE_ADD = 110
+BLUR_REACH = 6  # pixels, which is three deviations of the strongest blur
 Operation = Callable[[Tensor, Tensor], Tensor]  # images, and one value for each as [B, 1, 1, 1]
 
 
 class Round(NamedTuple):
     """One operation for each image of a batch."""
 
-    names: np.ndarray  # of PIXEL_OPS, or "warp", "cutout", or "" for none
+    names: np.ndarray  # of ALL_PIXEL_OPS, or "warp", "cutout", or "" for none
     amounts: np.ndarray
     matrices: np.ndarray  # [B, 2, 3], for warps
     boxes: np.ndarray  # [B, 4], for cutout
@@ -130,6 +131,26 @@ def sharpness(images: Tensor, factor: Tensor) -> Tensor:
     return _to_bytes(x)
 
 
+def _blur(images: Tensor, sigma: Tensor, axis: int) -> Tensor:
+    """A Gaussian along one axis, beyond whose ends the last pixel repeats."""
+    offsets = torch.arange(-BLUR_REACH, BLUR_REACH + 1, device=images.device)
+    weights = (-0.5 * (offsets.view(-1, 1, 1, 1, 1) / sigma) ** 2).exp()  # [offsets, B, 1, 1, 1]
+    padding = (BLUR_REACH, BLUR_REACH, 0, 0) if axis == 3 else (0, 0, BLUR_REACH, BLUR_REACH)
+    padded = F.pad(images.float(), padding, "replicate")
+    blurred = torch.full_like(images, 0.5, dtype=torch.float32)  # a half, for rounding
+    for start, weight in enumerate(weights / sum(weights)):
+        blurred.addcmul_(padded.narrow(axis, start, images.shape[axis]), weight)
+    return _to_bytes(blurred)
+
+
+def blur_x(images: Tensor, sigma: Tensor) -> Tensor:
+    return _blur(images, sigma, axis=3)
+
+
+def blur_y(images: Tensor, sigma: Tensor) -> Tensor:
+    return _blur(images, sigma, axis=2)
+
+
 def _pixel_centres(side: int, device: torch.device) -> Tensor:
     return (torch.arange(side, device=device) * 2 + 1) / side - 1
 
@@ -195,6 +216,7 @@ PIXEL_OPS: dict[str, Operation] = {
     )
 }
 WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
+ALL_PIXEL_OPS = PIXEL_OPS | {op.__name__: op for op in (blur_x, blur_y)}
 OPS = {"timm": np.array([*PIXEL_OPS, *WARPS]), "big_vision": np.array([*PIXEL_OPS, *WARPS, "cutout"])}
 
 
@@ -255,5 +277,5 @@ def apply_round(images: Tensor, round_: Round, fill: Tensor, warp_mode: str) -> 
             chosen = chosen.masked_fill_(mask, GREY)
         else:
             amounts = send(round_.amounts[members], device).view(-1, 1, 1, 1)  # [members, 1, 1, 1]
-            chosen = PIXEL_OPS[name](chosen, amounts)
+            chosen = ALL_PIXEL_OPS[name](chosen, amounts)
         put(images, members, chosen)

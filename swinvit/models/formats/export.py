@@ -8,11 +8,14 @@ from swinvit.errors import UserError
 from swinvit.files import read_json, write_json
 from swinvit.models.attention import Projections
 from swinvit.models.card import Card
+from swinvit.models.config import EncoderConfig
 from swinvit.models.custom import CustomConfig
 from swinvit.models.encoder import Encoder, State
 from swinvit.models.formats import timm_format, transformers_format
+from swinvit.models.formats.folding import fold_logit_scale
 from swinvit.models.formats.weights import ORIGIN_FILE, assemble, read_weights
-from swinvit.models.vit import ViT, ViTConfig
+from swinvit.models.vit import ViT
+from swinvit.models.vit_config import ViTConfig
 from swinvit.outputs import Format, Output
 from swinvit.runs.tensor_files import in_file_order, write_safetensors
 
@@ -29,48 +32,39 @@ def _recognise(folder: Path) -> list[str]:
 EXPORT = Format("export", ("config.json", "model.safetensors", PREPROCESSOR, ORIGIN_FILE), recognise=_recognise)
 
 
-def _without_head(model: Encoder, card: Card, state: State) -> tuple[Card, State]:
-    config = replace(card.config, num_classes=0)
+def _without_head(model: Encoder, config: EncoderConfig, state: State) -> tuple[EncoderConfig, State]:
+    config = replace(config, num_classes=0)
     if isinstance(config, ViTConfig):
         config = replace(config, pre_logits=False)
     dropped = f"{model.head_name}.", "pre_logits."
-    body = {name: tensor for name, tensor in state.items() if not name.startswith(dropped)}
-    return replace(card, config=config, classes=None), body
+    return config, {name: tensor for name, tensor in state.items() if not name.startswith(dropped)}
 
 
-def _fold_logit_scales(model: Encoder, state: State) -> None:
-    """A factor on the attention logits folds into the queries."""
-    for name, layer in model.named_modules():
-        if not isinstance(layer, Projections) or layer.scale == layer.head_dim**-0.5:
-            continue
-        for key in state.keys() & {f"{name}.qkv.weight", f"{name}.qkv.bias"}:
-            state[key] = state[key].clone()
-            queries = state[key][: len(state[key]) // 3]
-            queries *= layer.scale * layer.head_dim**0.5
-
-
-def _fold_layer_scales(state: State) -> None:
-    """LayerScale folds into the layer before it."""
-    for key in [key for key in state if key.endswith(".gamma")]:
-        gamma = state.pop(key)
-        before = key.replace("ls1.gamma", "attn.proj").replace("ls2.gamma", "mlp.fc2")
-        state[f"{before}.weight"] = state[f"{before}.weight"] * gamma[:, None]
-        state[f"{before}.bias"] = state[f"{before}.bias"] * gamma
+def _vit_for(library: str, model: ViT, backbone: bool) -> tuple[ViTConfig, State]:
+    config, size = model.config, model.card.preprocessing.size
+    if config.pre_logits and not backbone:
+        raise UserError(f"{library}'s classifier has no pre-logits layer. Pass --backbone to export without the head.")
+    if fault := model.size_fault(size):
+        raise UserError(f"{fault}, and {library} would not pad the images as swinvit does. Train at such a multiple.")
+    if backbone and config.has_class_token and (library == "transformers" or config.pool == "token_and_mean"):
+        config = replace(config, pool="token", keeps_class_token=False, norm_after_pool=False)  # the same tokens
+    if config.is_rotary:
+        return replace(config, image_size=size), dict(model.state_dict())
+    resamples_alike = library == "transformers" and config.is_dinov2 and config.antialias == bool(config.registers)
+    config = replace(config, positions="learned", image_size=config.image_size if resamples_alike else size)
+    return config, model.state_with_learned_positions(config.grid)
 
 
 def _as_libraries_have_it(model: Encoder, library: str, backbone: bool) -> tuple[Card, State]:
-    card, state = model.card, dict(model.state_dict())
-    if isinstance(model, ViT):
-        if model.config.pre_logits and not backbone:
-            raise UserError(
-                f"{library}'s classifier has no pre-logits layer. Pass --backbone to export without the head."
-            )
-        card = replace(card, config=replace(model.config, positions="learned"))
-        state = model.state_with_learned_positions()
-        if library == "transformers":
-            _fold_layer_scales(state)
-    _fold_logit_scales(model, state)
-    return _without_head(model, card, state) if backbone else (card, state)
+    config: EncoderConfig
+    config, state = _vit_for(library, model, backbone) if isinstance(model, ViT) else (model.config, model.state_dict())
+    if getattr(config, "qk_scale", None):
+        for name, layer in model.named_modules():
+            if isinstance(layer, Projections):
+                fold_logit_scale(state, name, layer.scale * layer.head_dim**0.5)
+    if backbone:
+        config, state = _without_head(model, config, state)
+    return replace(model.card, config=config, classes=None if backbone else model.card.classes), state
 
 
 def export(weights: str, out: Path, library: str = "timm", backbone: bool = False, ema: bool = False) -> None:

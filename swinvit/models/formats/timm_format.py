@@ -1,89 +1,110 @@
-"""timm's config.json and parameter names, read and written."""
+"""timm's config.json, read and written."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
 from swinvit.errors import UserError
-from swinvit.models.baseline import BaselineConfig
+from swinvit.models.baseline import BaselineConfig, import_timm
 from swinvit.models.card import Card
-from swinvit.models.config import EncoderConfig
 from swinvit.models.encoder import State
-from swinvit.models.swin import SwinConfig
-from swinvit.models.vit import ViTConfig
+from swinvit.models.formats.timm_arguments import Arguments, TimmModel, as_our_model, as_timm_model
 from swinvit.recipe.preprocessing import Preprocessing
 
-_SHARED = {"img_size": "image_size", "patch_size": "patch", "embed_dim": "dim", "num_heads": "heads"}
-_SHARED |= {"mlp_ratio": "mlp_ratio", "qkv_bias": "qkv_bias"}
-_VIT_ARGUMENTS = _SHARED | {"depth": "depth", "init_values": "layer_scale"}
-_SWIN_ARGUMENTS = _SHARED | {"depths": "depth", "window_size": "window"}
-_POOLS = {"token": "token", "mean": "avg", "attention": "map"}
+LUMA = (0.299, 0.587, 0.114)  # with which Pillow makes an image grey
+# With these, create_model would open files that the weights name.
+_NAME_FILES = {"pretrained", "pretrained_cfg", "pretrained_cfg_overlay", "checkpoint_path", "cache_dir"}
 
 
-def _pool_arguments(pool: str) -> dict[str, Any]:
-    return {"global_pool": _POOLS[pool], "class_token": pool == "token", "fc_norm": False}
+def _side(size: int | list[int]) -> int:
+    height, width = (size, size) if isinstance(size, int) else size[-2:]
+    if height != width:
+        raise UserError(
+            f"These weights are for images of {height}x{width} px, and swinvit prepares square ones. "
+            "Load them in timm with a square img_size, and save them again."
+        )
+    return height
 
 
-def _own_config(name: str, arguments: dict[str, Any], pool: str | None) -> EncoderConfig | None:
-    """Our architecture for timm's, if it is exactly one of ours."""
-    config: Any = ViTConfig.named(name) or SwinConfig.named(name)
-    if config is None:
-        return None
-    known = _VIT_ARGUMENTS if isinstance(config, ViTConfig) else _SWIN_ARGUMENTS
-    config = replace(config, **{known[key]: value for key, value in arguments.items() if key in known})
-    rest = {key: value for key, value in arguments.items() if key not in known}
-    if not isinstance(config.image_size, int):
-        return None
-    if not rest and pool in (None, "token" if isinstance(config, ViTConfig) else "avg"):
-        return config
-    pools = [ours for ours in _POOLS if rest == _pool_arguments(ours)]
-    return replace(config, pool=pools[0]) if pools and isinstance(config, ViTConfig) else None
+def _arguments(stored: dict[str, Any], inputs: dict[str, Any]) -> Arguments:
+    arguments = dict(stored.get("model_args") or {})
+    if unsafe := sorted(_NAME_FILES & arguments.keys()):
+        raise UserError(f"The model_args of these weights have {unsafe[0]}, which is no setting. Remove it.")
+    for stated_elsewhere in ("num_classes", "in_chans"):
+        arguments.pop(stated_elsewhere, None)
+    if "img_size" in arguments:
+        arguments["img_size"] = _side(arguments["img_size"])
+    elif inputs.get("fixed_input_size"):
+        arguments["img_size"] = _side(inputs["input_size"])
+    if not arguments.get("global_pool", True):
+        del arguments["global_pool"]  # features are always pooled here
+    return arguments
 
 
-def read(stored: dict[str, Any], state: State) -> tuple[Card, State]:
-    name, arguments, inputs = stored["architecture"], stored.get("model_args", {}), stored.get("pretrained_cfg", stored)
-    size = inputs["input_size"][-1]
-    config = _own_config(name, arguments, stored.get("global_pool"))
-    if config is None:
-        config = BaselineConfig(name=name, arguments=arguments, image_size=size)
-        state = {f"net.{key}": tensor for key, tensor in state.items()}
-    else:
-        state = {
-            re.sub(r"^attn_pool\.(q|kv|proj)\.", r"attn_pool.attn.\1.", key): tensor
-            for key, tensor in state.items()
-            if not key.endswith(("relative_position_index", "attn_mask"))  # derived, not learned
-        }
-    preprocessing = Preprocessing(
-        size,
-        tuple(inputs["mean"]),
-        tuple(inputs["std"]),
+def _taking_colour(state: State, inputs: dict[str, Any]) -> State:
+    """A model of grey images gets filters that make an image grey themselves."""
+    channels = inputs["input_size"][0]
+    if channels == len(LUMA):
+        return state
+    if channels != 1:
+        raise UserError(f"These weights are for {channels} channels, and swinvit reads colour or grey images.")
+    layers = [inputs["first_conv"]] if isinstance(inputs["first_conv"], str) else inputs["first_conv"]
+    filters = {f"{layer}.weight": state[f"{layer}.weight"] for layer in layers}
+    return state | {name: grey * grey.new_tensor(LUMA).view(-1, 1, 1) for name, grey in filters.items()}
+
+
+def _read_preprocessing(inputs: dict[str, Any]) -> Preprocessing:
+    repeats = len(LUMA) // len(inputs["mean"])
+    return Preprocessing(
+        _side(inputs["input_size"]),
+        tuple(inputs["mean"]) * repeats,
+        tuple(inputs["std"]) * repeats,
         inputs.get("crop_pct", 0.875),
         inputs.get("crop_mode") == "squash",
         inputs.get("interpolation", "bicubic"),
     )
-    return Card(replace(config, num_classes=stored["num_classes"]), preprocessing, stored.get("label_names")), state
+
+
+def _classes(stored: dict[str, Any]) -> list[str] | None:
+    names = stored.get("label_names")
+    if isinstance(names, dict):
+        return [names.get(str(label), str(label)) for label in range(stored["num_classes"])]
+    return names
+
+
+def read(stored: dict[str, Any], state: State) -> tuple[Card, State]:
+    name, inputs = stored["architecture"], stored.get("pretrained_cfg", stored)
+    arguments, state = _arguments(stored, inputs), _taking_colour(state, inputs)
+    preprocessing = _read_preprocessing(inputs)
+    pool = {"global_pool": stored.get("global_pool") or inputs.get("global_pool")}
+    if own := as_our_model(TimmModel(name, pool | arguments, state)):
+        config, state = own
+    else:
+        config = BaselineConfig(name=name, arguments=arguments, image_size=preprocessing.size)
+        state = {f"net.{key}": tensor for key, tensor in state.items()}
+    return Card(replace(config, num_classes=stored["num_classes"]), preprocessing, _classes(stored)), state
+
+
+def _adaptable_parts(name: str, is_built_in: bool) -> dict[str, Any]:
+    """What timm must know to give the model another head, other channels or another size."""
+    if is_built_in:
+        classifier = "head.fc" if name.startswith("swin") else "head"
+        return {"classifier": classifier, "first_conv": "patch_embed.proj", "fixed_input_size": True}
+    known = import_timm(f"The model {name}").get_pretrained_cfg(name)
+    return {part: getattr(known, part) for part in ("classifier", "first_conv", "fixed_input_size")}
 
 
 def write(card: Card, state: State) -> tuple[dict[str, Any], State]:
-    """The files' contents, by name, and the tensors. A ViT must come with learned 1-D positions."""
+    """The files' contents, by name, and the tensors."""
     config, inputs = card.config, card.preprocessing
     if isinstance(config, BaselineConfig):
-        name, arguments = config.name, config.arguments
-        state = {key.removeprefix("net."): tensor for key, tensor in state.items()}
+        arguments = config.arguments | ({"img_size": config.image_size} if "img_size" in config.arguments else {})
+        model = TimmModel(config.name, arguments, {key.removeprefix("net."): tensor for key, tensor in state.items()})
     else:
-        assert isinstance(config, ViTConfig | SwinConfig)
-        if config.norm_eps != type(config).norm_eps:
-            raise UserError(f"timm cannot be told of LayerNorm's eps={config.norm_eps}. Use --format transformers.")
-        known = _VIT_ARGUMENTS if isinstance(config, ViTConfig) else _SWIN_ARGUMENTS
-        arguments = {theirs: getattr(config, ours) for theirs, ours in known.items()}
-        name = "swin_base_patch4_window7_224"
-        if isinstance(config, ViTConfig):
-            name, arguments = "vit_base_patch16_224", arguments | _pool_arguments(config.pool)
-        state = {key.replace("attn_pool.attn.", "attn_pool."): tensor for key, tensor in state.items()}
+        model = as_timm_model(config, state)
     stored = {
-        "architecture": name,
+        "architecture": model.name,
         "num_classes": config.num_classes,
-        "model_args": arguments,
+        "model_args": model.arguments,
         "pretrained_cfg": {
             "input_size": [3, inputs.size, inputs.size],
             "interpolation": inputs.interpolation,
@@ -92,8 +113,9 @@ def write(card: Card, state: State) -> tuple[dict[str, Any], State]:
             "mean": inputs.mean,
             "std": inputs.std,
             "num_classes": config.num_classes,
+            **_adaptable_parts(model.name, config.is_built_in),
         },
     }
     if card.classes:
         stored["label_names"] = card.classes
-    return {"config.json": stored}, state
+    return {"config.json": stored}, model.state

@@ -16,7 +16,6 @@ from swinvit.models.card import Card
 from swinvit.models.catalog import build, card_from_json
 from swinvit.models.encoder import Encoder, State
 from swinvit.models.formats import timm_format, transformers_format
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs import checkpoints
 from swinvit.runs.provenance import Origin
 from swinvit.runs.tensor_files import read_blanks, read_tensor
@@ -26,7 +25,7 @@ ORIGIN_FILE = "swinvit.json"
 
 def _remedy_for(missing: str) -> str:
     if missing == "model.safetensors":
-        return "Pickled weights are never opened. Convert them first."
+        return "Pickled weights are never opened. Save them with safe_serialization=True."
     return "Give an image model that timm or transformers saved, together with its preprocessing."
 
 
@@ -136,13 +135,13 @@ def _is_published(folder: Path) -> bool:
     return (folder / "config.json").exists() and not is_ours
 
 
-def read_preprocessing(weights: str) -> Preprocessing:
-    """Without the pass over the tensors that a checksum takes."""
+def skim_card(weights: str) -> Card:
+    """Without the pass over the tensors that a checksum takes, so its origin may be incomplete."""
     folder = _folder_of(weights)
     if _is_published(folder):
-        return _read_published(folder, with_values=False)[0].preprocessing
+        return _read_published(folder, with_values=False)[0]
     checkpoint = checkpoints.find_checkpoint(folder, only=checkpoints.MANIFEST)
-    return card_from_json(checkpoints.read_manifest(checkpoint).card).preprocessing
+    return card_from_json(checkpoints.read_manifest(checkpoint).card)
 
 
 def read_weights(weights: str | Path, ema: bool = False, with_values: bool = True) -> tuple[Card, State]:

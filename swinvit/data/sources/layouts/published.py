@@ -13,6 +13,8 @@ from swinvit.files import read_lines
 MEAN_PER_CLASS = "mean_per_class"
 CALTECH_TRAIN_PER_CLASS = 30  # the published protocol draws these, and tests on the rest
 
+FLOWERS = "Flowers-102"
+
 
 def _lines(path: Path) -> list[str]:
     return [line for _, line in read_lines(path) if not line.startswith("#")]
@@ -56,7 +58,7 @@ def flowers(root: Path) -> Layout | None:
 
     splits = {TRAIN: ["trnid"], VAL: ["valid"], TRAINVAL: ["trnid", "valid"], TEST: ["tstid"]}
     sources = {role: listed(root, role, partial(images, *keys)) for role, keys in splits.items()}
-    return Layout("Flowers-102", sources, metric=MEAN_PER_CLASS)
+    return Layout(FLOWERS, sources, metric=MEAN_PER_CLASS)
 
 
 def food(root: Path) -> Layout | None:
