@@ -1,4 +1,6 @@
-"""python benchmarks/step.py: a whole fp32 training step on the CPU, beside timm with fused attention and fused AdamW."""
+"""python benchmarks/step.py [CASE ...]: an fp32 training step on the CPU, beside timm with fused attention and AdamW."""
+
+import sys
 
 import timm
 import torch
@@ -15,7 +17,17 @@ from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
 from swinvit.train.preparing import Prepared
 
-CASES = {"tiny_vit": 128, "tiny_swin": 128, "vit_s16_1k": 8, "swin_t_1k": 8}
+CASES = {
+    "tiny_vit": ("tiny_vit", 128, []),
+    "tiny_swin": ("tiny_swin", 128, []),
+    "ViT-S/16": ("vit_s16_1k", 8, []),
+    "Swin-T": ("swin_t_1k", 8, []),
+    "Swin V2-T": ("swin_t_1k", 4, ["model.name=swinv2_tiny_window8_256", "data.image_size=256"]),
+    "DeiT III-S": ("deit3_s16_21k", 8, ["optim.name=adamw", "model.uniform_drop_path=false"]),
+    "DINOv2-S with registers": ("finetune", 4, ["model.init=null", "model.name=vit_small_patch14_reg4_dinov2"]),
+    "DINOv3-S+": ("finetune", 4, ["model.init=null", "model.name=vit_small_plus_patch16_dinov3"]),
+    "ViT-S/16, QK-norm, RMSNorm": ("vit_s16_1k", 4, ["model.qk_norm=true", "model.norm=rms"]),
+}
 
 
 def our_step(recipe, images, labels, classes, precision="fp32"):
@@ -63,8 +75,9 @@ def timm_step(recipe, config, images, labels, best=True, compiled=False, half=Fa
 
 
 if __name__ == "__main__":
-    for name, batch in CASES.items():
-        recipe = swinvit.load_recipe(name, [f"train.batch_size={batch}", "train.compile=false"])
+    for title in sys.argv[1:] or CASES:
+        name, batch, settings = CASES[title]
+        recipe = swinvit.load_recipe(name, [f"train.batch_size={batch}", "train.compile=false", *settings])
         images, labels = (
             torch.randn(batch, 3, recipe.data.image_size, recipe.data.image_size),
             torch.randint(100, (batch,)),
@@ -74,4 +87,4 @@ if __name__ == "__main__":
             "timm": timm_step(recipe, config, images, labels),
             "timm_default": timm_step(recipe, config, images, labels, False),
         }
-        show_rates(name, batch, best_of(5, swinvit=ours, **peers))
+        show_rates(title, batch, best_of(5, swinvit=ours, **peers))

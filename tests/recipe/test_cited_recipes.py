@@ -123,9 +123,11 @@ def test_three_augment_and_colour_jitter_do_what_pillow_does():
             apply_round(pixels, round_, None, "")
         for ours, name, amount in zip(pixels.permute(0, 2, 3, 1).numpy(), rounds[0].names, rounds[0].amounts):
             assert np.abs(ours - np.array(pillow[name](float(amount)), int)).mean() < 2, (name, amount)
-        assert np.unique(rounds[0].names, return_counts=True)[1] == pytest.approx([count / 3] * 3, rel=0.3)
     factors = np.array([each[0].amounts for each in jitters])
     assert (factors.min(), factors.max()) == pytest.approx((0.7, 1.3), abs=0.01)
+    many = draw_augmentation(swinvit.load_recipe("deit3_b16_21k"), 0, range(9000), 1.0, 64).rounds
+    for round_ in (many[0], *many[2:]):
+        assert np.unique(round_.names, return_counts=True)[1] == pytest.approx([3000] * 3, rel=0.05)
     assert all(len(set(names)) == 3 for names in zip(*(each[0].names for each in jitters)))
 
 

@@ -86,7 +86,8 @@ def test_a_run_whose_weights_opened_as_a_baseline_under_another_name_continues(s
 
 def test_dinov2_learns_flowers_and_its_export_loads_in_both_libraries(real, hub, tmp_path):
     hub("facebook/dinov2-small")
-    brief = ["data.image_size=126", "train.epochs=3", "train.batch_size=14", "run.val_every=0"]
+    brief = ["data.image_size=168", "train.epochs=2", "train.batch_size=14", "run.val_every=0"]
+    brief += ["model.freeze=[patch_embed,pos_embed,cls_token,blocks.[0-9]]"]
     train("finetune", [f"data.train={real('flowers-102')}#trainval", f"run.dir={tmp_path}/run", *brief])
     assert call("evaluate", tmp_path / "run", real("flowers-102"), "--json")["top1"] >= 0.97
     assert yaml.safe_load((tmp_path / "run" / "recipe.yaml").read_text())["model"]["name"] == "vit_small_patch14_dinov2"
@@ -97,7 +98,7 @@ def test_dinov2_learns_flowers_and_its_export_loads_in_both_libraries(real, hub,
         tmp_path / "transformers", output_loading_info=True
     )
     assert not any(info.values())
-    images = torch.randn(1, 3, 126, 126)
+    images = torch.randn(1, 3, 168, 168)
     expected = swinvit.load_model(tmp_path / "run")(images)
     in_timm = timm.create_model(f"local-dir:{tmp_path}/timm", pretrained=True).eval()
     torch.testing.assert_close([theirs.eval()(images).logits, in_timm(images)], [expected] * 2, atol=1e-4, rtol=0)
