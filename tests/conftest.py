@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 from pathlib import Path
@@ -12,6 +13,11 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # every run collects garbage, and need not look through the libraries
 
 
 @pytest.fixture(scope="session", autouse=True)

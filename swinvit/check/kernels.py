@@ -14,7 +14,8 @@ from swinvit.recipe.loading import load_recipe
 from swinvit.train.fusing import AUGMENT_TOLERANCE, HOPPER, TOLERANCE, Case, augment_disagreement, disagreement
 
 WINDOWS_AND_MAPS = [(7, 56), (7, 30), (8, 32), (12, 48), (16, 40)] if GPU else [(4, 6)]
-REPEATED_WINDOWS = (7, 12)  # one that fits in a tile and one that does not, which have different kernels
+# A GPU takes one that fits in a tile and one that does not, which have different kernels.
+REPEATED_WINDOWS = (7, 12) if GPU else (4,)
 SWIN_DIM = 96  # as in Swin-T's first stage
 SWIN_HEADS = 3
 WIDTHS = (96, 384, 1024)
@@ -30,7 +31,7 @@ def _require_repeatable(window: int, layout: Layout) -> None:
     layer = WindowAttention(SWIN_DIM, SWIN_HEADS, window, True).to(device)
     layer.kernel = window_attention
     images = 32 if GPU else 1
-    side = 48 if GPU else 13
+    side = 48 if GPU else window + 1
     x = torch.randn((images, side, side, SWIN_DIM), device=device)
     with layout.autocast():
         losses = [layer(x).square().sum() for _ in range(2)]

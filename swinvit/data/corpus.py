@@ -9,6 +9,7 @@ import numpy as np
 
 from swinvit.data.dataset import Dataset
 from swinvit.data.fields import Fields, option_for
+from swinvit.data.images.decode import decodes
 from swinvit.data.needs import Needs, Targets
 from swinvit.data.remote.cache import ShardCache
 from swinvit.data.sampling import order
@@ -31,6 +32,7 @@ from swinvit.files import digest
 from swinvit.recipe.schema import Address, Data, Recipe
 from swinvit.recipe.timeline import Timeline
 
+SAMPLES_SHOWN = 8
 SHARDS_A_LANE = 2  # a lane keeps the shard that it reads in the cache, and the next
 
 
@@ -77,11 +79,16 @@ class Corpus:
             "order version": order.VERSION,
         }
 
-    def first_samples(self) -> tuple[Reader, np.ndarray]:
-        """Returns some training images to show: those of the first batch that come from the first source in it."""
+    def kept_rows(self) -> np.ndarray:
+        """Returns those that are trained on, in the mixture's numbering."""
+        return _kept_rows(self.mixture, self.selections)
+
+    def samples_to_show(self) -> tuple[Reader, np.ndarray]:
+        """Returns a few training images that can be decoded, from the first batch and the first source in it."""
         first_batch = self.order.batches(0)[0]
         component, _, rows = next(self.mixture.by_component(first_batch))
-        return component.reader, rows
+        rows = rows[:SAMPLES_SHOWN]
+        return component.reader, rows[[decodes(data) for data in component.reader.read(rows)]]
 
     def check_cache(self, nodes: int) -> None:
         readers = [component.reader for component in self.mixture.components if component.reader.uses_cache]
@@ -131,12 +138,21 @@ def _validation(corpus: Corpus, addresses: list[Address], check: bool) -> list[S
             Split.of(reader, corpus.classes, "data.train", selection.held_out)
             for reader, selection in zip(readers, corpus.selections)
         ]
-    splits = []
-    for source in _validation_sources(data, addresses):
-        dataset = open_source(source, None, check, data.patience_minutes)
+    datasets = [open_source(each, None, check, data.patience_minutes) for each in _validation_sources(data, addresses)]
+    if not (corpus.classes or data.val):
+        datasets = [dataset for dataset in datasets if not dataset.unlabelled]  # a pack without labels has a val/ too
+    for dataset in datasets:
         require_no_doubt(dataset)
-        splits.append(Split.of(Reader(dataset, readers[0].cache), corpus.classes, "data.train"))
-    return splits
+    classes = corpus.classes or (joined_classes(datasets, data.classes) if datasets else [])
+    return [Split.of(Reader(dataset, readers[0].cache), classes, "data.train") for dataset in datasets]
+
+
+def _kept_rows(mixture: Mixture, selections: list[Selection]) -> np.ndarray:
+    kept = []
+    for dataset, selection, first_row in zip(mixture.datasets, selections, mixture.first_rows.tolist()):
+        own_rows = np.arange(len(dataset)) if selection.kept is None else selection.kept
+        kept.append(own_rows + first_row)
+    return np.concatenate(kept)
 
 
 def _order_of(recipe: Recipe, mixture: Mixture, selections: list[Selection]) -> order.Lanes:
@@ -153,11 +169,7 @@ def _order_of(recipe: Recipe, mixture: Mixture, selections: list[Selection]) -> 
         return WeightedOrder(weighted, *settings)
     if all(selection.kept is None for selection in selections):
         return order.Order(mixture, None, *settings)
-    kept = []
-    for dataset, selection, first_row in sources:
-        own_rows = np.arange(len(dataset)) if selection.kept is None else selection.kept
-        kept.append(own_rows + first_row)
-    return order.Order(mixture, np.concatenate(kept).astype(np.uint32), *settings)
+    return order.Order(mixture, _kept_rows(mixture, selections).astype(np.uint32), *settings)
 
 
 def _kept_count(dataset: Dataset, selection: Selection) -> int:
@@ -220,8 +232,10 @@ def _check_needs(recipe: Recipe, needs: Needs) -> None:
     if recipe.mixes and (not needs.targets.are_labels or len(needs.views) > 1):
         raise UserError(f"The samples of {name} cannot be mixed. Set augment.mixup=0 and augment.cutmix=0.")
     asks_for_validation = recipe.data.holdout or recipe.data.val not in (None, "none")
-    if asks_for_validation and not needs.targets.are_labels:
+    if asks_for_validation and needs.targets is Targets.TEXT:
         raise UserError(f"{name} has no validation top-1. Unset data.val and data.holdout, and use transfer.tasks.")
+    if recipe.data.holdout and needs.targets is Targets.NOTHING:
+        raise UserError(f"{name} reads no labels of data.train. Unset data.holdout, and give labelled data.val.")
 
 
 def _labelled_mixture(data: Data, readers: list[Reader]) -> tuple[Mixture, list[str]]:
@@ -270,6 +284,6 @@ def open_corpus(recipe: Recipe, needs: Needs = Needs(), check: bool = True, subs
         _require_each_mixes(corpus)
         if not data.classes:
             warn_of_numbers_from_several_places(datasets[0], addresses[0])
-    if has_labels:
+    if needs.targets is not Targets.TEXT:
         corpus = replace(corpus, validation=_validation(corpus, addresses, check))
     return _with_evidence(corpus) if check else corpus

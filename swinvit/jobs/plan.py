@@ -27,7 +27,7 @@ from swinvit.recipe.timeline import Timeline
 from swinvit.runs.folder import RunFolder
 from swinvit.train.building import build_objective, corpus_for, with_real_model
 from swinvit.train.memory import size_of
-from swinvit.train.meter import Compute
+from swinvit.train.meter import Compute, flop_before_training
 from swinvit.train.records import code_in, identity_of
 
 MUCH_WAITING = 0.2  # of a step
@@ -144,7 +144,7 @@ def make_plan(
         "steps": total,
         "continues_from": data.continues_from,
         "images_per_gpu": share,
-        "training_flop": float(flop),
+        "training_flop": float(flop + flop_before_training(objective, data.samples)),
         "checkpoint_gb": checkpoint_gb,
         "disk_gb": disk_gb,
         "assumed": asdict(cluster),

@@ -10,11 +10,11 @@ import triton.language as tl
 # An operation's code is its place in this list. Any other code leaves the image as it is.
 OPERATIONS = (
     "auto_contrast", "equalize", "invert", "posterize", "solarize", "solarize_add", "contrast", "brightness",
-    "colour", "sharpness", "warp", "cutout", "blur_x", "blur_y",
+    "colour", "sharpness", "warp", "cutout", "blur_x", "blur_y", "hue",
 )  # fmt: skip
 (
     AUTO_CONTRAST, EQUALIZE, INVERT, POSTERIZE, SOLARIZE, SOLARIZE_ADD, CONTRAST, BRIGHTNESS,
-    COLOUR, SHARPNESS, WARP, CUTOUT, BLUR_X, BLUR_Y,
+    COLOUR, SHARPNESS, WARP, CUTOUT, BLUR_X, BLUR_Y, HUE,
 ) = (tl.constexpr(code) for code in range(len(OPERATIONS)))  # fmt: skip
 OPERATION_ROW = tl.constexpr(12)  # the code, the amount, a warp's six numbers, and cutout's box
 BLUR_REACH = tl.constexpr(6)
@@ -114,6 +114,21 @@ def _sharpened(channel, at, amount, SIZE: tl.constexpr):
 
 
 @triton.jit
+def _turned(image, at, colour, turn, SIZE: tl.constexpr):
+    within = at < SIZE * SIZE
+    red = _load(image, at, within)
+    green = _load(image + SIZE * SIZE, at, within)
+    blue = _load(image + 2 * SIZE * SIZE, at, within)
+    value = tl.maximum(tl.maximum(red, green), blue)
+    chroma = value - tl.minimum(tl.minimum(red, green), blue)
+    unless_red = tl.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = tl.where(value == red, green - blue, unless_red) / tl.maximum(chroma, 1.0)
+    phase = sixths + 6 * turn + (5 - 2 * colour)
+    phase -= 6 * tl.floor(phase / 6)
+    return value + 0.5 - chroma * tl.clamp(tl.minimum(phase, 4 - phase), 0.0, 1.0)
+
+
+@triton.jit
 def _blurred(channel, at, sigma, stride, SIZE: tl.constexpr):
     place = at // stride % SIZE
     total = tl.zeros(at.shape, tl.float32)
@@ -172,6 +187,8 @@ def operate(pixels, out, rows, fills, SIZE: tl.constexpr, BILINEAR: tl.constexpr
             values = _warped(channel, at, row + 2, tl.load(fills + colour), SIZE, BILINEAR)
         elif (code == BLUR_X) | (code == BLUR_Y):
             values = _blurred(channel, at, amount, tl.where(code == BLUR_X, 1, SIZE), SIZE)
+        elif code == HUE:
+            values = _turned(image, at, colour, amount, SIZE)
         elif code == CUTOUT:
             values = tl.where(_inside(row + 8, at, SIZE), 128.0, own)
         else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from swinvit.errors import UserError
 from swinvit.models.config import EncoderConfig
-from swinvit.models.encoder import NO_DROPS, Drops, Encoder
+from swinvit.models.encoder import NO_DROPS, Drops, Encoded, Encoder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,13 +53,24 @@ class Baseline(Encoder):
         self.config = config
         self.net: Any = timm.create_model(config.name, num_classes=config.num_classes, **arguments)
         self.feature_dim = self.net.head_hidden_size
+        self.prefix = getattr(self.net, "num_prefix_tokens", 0)
         self.head_name = f"net.{self.net.pretrained_cfg['classifier']}"
 
-    def tokens(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
-        x = self.net.forward_features(images)
+    @property
+    def token_dim(self) -> int:
+        return int(self.net.num_features)
+
+    def _as_tokens(self, x: Tensor) -> Tensor:
         if x.ndim == 4 and getattr(self.net, "output_fmt", "NCHW") == "NCHW":
             x = x.permute(0, 2, 3, 1)  # [B, H, W, C]
         return x.flatten(1, -2)
+
+    def tokens(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
+        return self._as_tokens(self.net.forward_features(images))
+
+    def encode(self, images: Tensor, drops: Drops = NO_DROPS) -> Encoded:
+        x = self.net.forward_features(images)
+        return Encoded(self.net.forward_head(x, pre_logits=True).flatten(1), self._as_tokens(x)[:, self.prefix :])
 
     def features(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
         return self.net.forward_head(self.net.forward_features(images), pre_logits=True).flatten(1)

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +23,40 @@ _HOLDS_BLOCKS = re.compile(r"blocks|layers?\d*|stages")
 
 
 @dataclass(frozen=True)
+class Hidden:
+    """Parts of the images whose patches a token replaces."""
+
+    mask: Tensor  # [B, rows, columns] of cells, each of which covers a whole number of patches
+    token: Tensor  # [dim]
+
+    def apply(self, patches: Tensor) -> Tensor:
+        """To their embeddings, [B, H, W, dim]."""
+        _, rows, columns = self.mask.shape
+        by_cell = patches.unflatten(2, (columns, -1)).unflatten(1, (rows, -1))
+        return torch.where(self.mask[:, :, None, :, None, None], self.token.to(patches.dtype), by_cell).view_as(patches)
+
+
+@dataclass(frozen=True)
+class Patching:
+    """How a model that can hide patches cuts an image up."""
+
+    pixels: int  # along the side of a patch
+    dim: int  # of its embedding
+    token_pixels: int  # along the side of what a token of the last layer stands for
+
+
+class Encoded(NamedTuple):
+    features: Tensor  # [B, feature_dim]
+    patches: Tensor  # [B, N, token_dim]: the tokens that lie at a place, row by row
+
+
+@dataclass(frozen=True)
 class Drops:
     """What a training pass leaves out. It is drawn outside the model, so that it is the same on any layout."""
 
     paths: np.ndarray | None = None  # [B, branches], uniform. The model draws its own if there are none
     patches: Tensor | None = None  # [B, kept], the only patches to look at
+    hidden: Hidden | None = None
 
 
 NO_DROPS = Drops()
@@ -68,6 +97,7 @@ class Encoder(nn.Module):
     card: Card  # its classes, preprocessing and origin, if it came from `load_model`
     feature_dim: int
     head_name = "head"
+    prefix = 0  # how many tokens come before the patches
     branches = 0  # how many residual branches take drop-path
     residual_dtype: torch.dtype | None = None  # of what passes from block to block; that of the weights if unset
     skips_dropped = True  # turned off for compiled blocks, which want one batch size
@@ -84,6 +114,11 @@ class Encoder(nn.Module):
         if tokens.ndim != 3:
             raise UserError(f"{type(self).__name__}.tokens returned {list(tokens.shape)}. Return [B, N, feature_dim].")
         return tokens.mean(1)
+
+    def encode(self, images: Tensor, drops: Drops = NO_DROPS) -> Encoded:
+        tokens = self.tokens(images, drops)
+        pools_by_mean = type(self).features is Encoder.features
+        return Encoded(tokens.mean(1) if pools_by_mean else self.features(images, drops), tokens[:, self.prefix :])
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """Maps [B, C, H, W] at several depths, the shallowest first, for detection and segmentation."""
@@ -120,6 +155,11 @@ class Encoder(nn.Module):
     def architecture(self) -> EncoderConfig:
         """What builds this model again."""
         return self.made_by or self.config
+
+    @property
+    def patching(self) -> Patching | None:
+        """None unless it follows `Drops.hidden`."""
+        return None
 
     @property
     def token_dim(self) -> int:

@@ -16,7 +16,7 @@ from swinvit.kernels.windows import Windows, from_windows, logit_bias, lookup, r
 from swinvit.models.attention import Projections
 from swinvit.models.config import EncoderConfig
 from swinvit.models.cost import BlockShape
-from swinvit.models.encoder import NO_DROPS, Drops, Encoder
+from swinvit.models.encoder import NO_DROPS, Drops, Encoder, Patching
 from swinvit.models.insides import AttentionPlaces, Insides
 from swinvit.models.layers import (
     INIT_STD,
@@ -217,7 +217,8 @@ class Swin(Encoder):
 
     def _maps(self, images: Tensor, drops: Drops) -> Iterator[Tensor]:
         """The output of each stage."""
-        x = self.pos_drop(self.patch_embed(images, self.residual_dtype or self.norm.weight.dtype))
+        x = self.patch_embed(images, self.residual_dtype or self.norm.weight.dtype)
+        x = self.pos_drop(drops.hidden.apply(x) if drops.hidden else x)
         paths = iter(self.drop_paths(images, drops))
         for stage, depth in zip(self.layers, self.config.depth):
             x = stage(x, list(islice(paths, depth)))
@@ -229,6 +230,11 @@ class Swin(Encoder):
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """The output of each stage, before any norm."""
         return [x.permute(0, 3, 1, 2) for x in self._maps(images, NO_DROPS)]
+
+    @property
+    def patching(self) -> Patching:
+        config = self.config
+        return Patching(config.patch, config.dim, config.pixels(len(config.depth) - 1))
 
     def all_blocks(self) -> list[nn.Module]:
         return [block for stage in self.layers for block in stage.get_submodule("blocks").children()]

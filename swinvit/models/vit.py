@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from swinvit.models.attention import Attention
 from swinvit.models.cost import BlockShape
-from swinvit.models.encoder import NO_DROPS, Adaptation, Drops, Encoder, State
+from swinvit.models.encoder import NO_DROPS, Adaptation, Drops, Encoded, Encoder, Patching, State
 from swinvit.models.insides import AttentionPlaces, Insides
 from swinvit.models.layers import INIT_STD, NORMS, Block, Head, Mlp, PatchEmbedding, init_dense_layers, last_of
 from swinvit.models.positions import crossed, resize_grid, rotary_angles, rotation_by, sinusoids
@@ -89,6 +89,10 @@ class ViT(Encoder):
     def token_dim(self) -> int:
         return self.config.dim
 
+    @property
+    def patching(self) -> Patching:
+        return Patching(self.config.patch, self.config.dim, self.config.patch)
+
     def position_table(self, height: int, width: int) -> Tensor:
         """What is added to each patch for its place, [height, width, dim]."""
         config, grid, device = self.config, self.config.grid, self.norm.weight.device
@@ -115,6 +119,8 @@ class ViT(Encoder):
 
     def _embed(self, images: Tensor, drops: Drops) -> Tensor:
         x = self.patch_embed(images, self.residual_dtype or self.norm.weight.dtype)  # [B, H, W, dim]
+        if drops.hidden:
+            x = drops.hidden.apply(x)
         if not self.config.is_rotary:
             x = x + self.position_table(*x.shape[1:3]).to(x.dtype)
         x = x.flatten(1, 2)  # [B, patches, dim]
@@ -155,12 +161,18 @@ class ViT(Encoder):
             return self.attn_pool(patches)
         return torch.cat([tokens[:, 0], patches.mean(1)], dim=1)
 
+    def _features_from(self, x: Tensor) -> Tensor:
+        x = self.norm(self._pooled(x)) if self.config.norm_after_pool else self._pooled(self.norm(x))
+        return self.pre_logits(x)
+
     def features(self, images: Tensor, drops: Drops = NO_DROPS) -> Tensor:
         # Where only the class token is read, only it goes through the last block. A user's block may not know how.
         first_only = self.config.pool == "token" and self.made_by is None
-        x = last_of(self._outputs(images, drops, first_only))
-        x = self.norm(self._pooled(x)) if self.config.norm_after_pool else self._pooled(self.norm(x))
-        return self.pre_logits(x)
+        return self._features_from(last_of(self._outputs(images, drops, first_only)))
+
+    def encode(self, images: Tensor, drops: Drops = NO_DROPS) -> Encoded:
+        x = last_of(self._outputs(images, drops))
+        return Encoded(self._features_from(x), self.norm(x[:, self.prefix :]))
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         """The outputs of four evenly spaced blocks, before any norm."""

@@ -9,7 +9,6 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from swinvit.data.corpus import Corpus
-from swinvit.data.images.decode import decodes
 from swinvit.data.loading.batches import Batch
 from swinvit.data.needs import Targets
 from swinvit.errors import UserError
@@ -17,11 +16,12 @@ from swinvit.kernels.upload import send
 from swinvit.models.encoder import Encoder
 from swinvit.models.formats.weights import download
 from swinvit.models.text import Decoder
-from swinvit.objectives.contract import Figures, Objective
+from swinvit.objectives.contract import Objective
+from swinvit.objectives.masking import refuse_learned_pooling
 from swinvit.parallel.inference import Runner
 from swinvit.recipe.schema import Recipe
+from swinvit.runs.log import Figures
 
-SAMPLES_SHOWN = 8
 DENSE_LAYERS_A_BLOCK = 14  # in squares of the width: 4 for self-attention, 2 for cross-attention and 8 for the MLP
 LENGTH_STEP = 8  # lengths are rounded up to this, so that compiled blocks see few shapes
 
@@ -54,8 +54,7 @@ class Captioning(Objective):
     def __init__(self, model: Encoder, recipe: Recipe) -> None:
         super().__init__(model, recipe)
         caption = recipe.caption
-        if model.has_learned_pooling:
-            raise UserError("Captioning reads the model's tokens, so unset model.pre_logits and attention pooling.")
+        refuse_learned_pooling(model, recipe)
         if model.token_dim % caption.heads:
             raise UserError(f"caption.heads={caption.heads} must divide the encoder's width of {model.token_dim}.")
         self.tokenizer = load_tokenizer(caption.tokenizer)
@@ -94,14 +93,14 @@ class Captioning(Objective):
     def all_blocks(self) -> list[nn.Module]:
         return [*super().all_blocks(), *self.decoder.blocks]
 
-    def macs(self, image_size: int, patch_drop: float = 0.0) -> int:
+    def model_macs(self, image_size: int, patch_drop: float = 0.0) -> int:
         """At the longest caption."""
         dim, length, shapes = self.model.token_dim, self.max_tokens, self.model.block_shapes(image_size)
         memory = shapes[-1].tokens if shapes else 0
         for_each_token = (DENSE_LAYERS_A_BLOCK * dim + 2 * length + 2 * memory) * dim
         block = length * for_each_token + 2 * memory * dim**2  # and the keys and values of the image's tokens
         head = length * dim * (self.end + 1)
-        return super().macs(image_size, patch_drop) + len(self.decoder.blocks) * block + head
+        return super().model_macs(image_size, patch_drop) + len(self.decoder.blocks) * block + head
 
     def _caption(self, images: Tensor) -> Tensor:
         tokens = self.decoder.greedy(self.model.tokens(images), self.end, self.end, self.max_tokens)
@@ -111,9 +110,7 @@ class Captioning(Objective):
         return True
 
     def assess(self, corpus: Corpus, runner: Runner) -> Figures:
-        reader, rows = corpus.first_samples()
-        rows = rows[:SAMPLES_SHOWN]
-        rows = rows[[decodes(data) for data in reader.read(rows)]]
+        reader, rows = corpus.samples_to_show()
         given = reader.dataset.captions
         assert given
         lines = []

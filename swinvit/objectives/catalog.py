@@ -19,6 +19,8 @@ def objective_type(recipe: Recipe) -> type[Objective]:
 
 def make_objective(model: Encoder, recipe: Recipe) -> Objective:
     name, arguments, kind = recipe.train.objective, recipe.train.arguments, objective_type(recipe)
+    if recipe.distill.teacher and not kind.takes_teacher:
+        raise UserError(f"{name} has no use for distill.teacher. Unset it, or set train.objective=distill.")
     if name not in OBJECTIVES:
         objective: Objective = load_code(name).call("train.arguments", model, recipe, **arguments)
         return objective

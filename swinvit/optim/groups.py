@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from swinvit.errors import UserError, nearest
+from swinvit.models.encoder import Encoder
 from swinvit.parallel.blocks import dense_weights
 from swinvit.recipe.schema import Optim
 
@@ -49,9 +50,15 @@ def freeze(weights: dict[str, nn.Parameter], patterns: list[str]) -> None:
         raise UserError("model.freeze leaves nothing to train. Remove one of its patterns.")
 
 
-def _lr_scales(depths: dict[Tensor, int], blocks: int, layer_decay: float) -> dict[Tensor, float]:
-    """As in BEiT (Bao et al., 2022): the head has the full rate, and each block that factor of the next one's."""
-    return {weight: layer_decay ** (blocks + 1 - depth) for weight, depth in depths.items()}
+def _lr_scales(encoder: Encoder, optim: Optim) -> dict[Tensor, float]:
+    """As in BEiT (Bao et al., 2022): the head has the full rate, and each block a fraction of the next one's."""
+    depths, blocks = encoder.depths(), len(encoder.all_blocks())
+    in_the_head = set(encoder.classifier.parameters())
+    scales = {}
+    for weight, depth in depths.items():
+        factor = 1.0 if weight in in_the_head else optim.encoder_lr_factor
+        scales[weight] = factor * optim.layer_decay ** (blocks + 1 - depth)
+    return scales
 
 
 def _rule(optim: Optim, is_dense: bool) -> str:
@@ -61,15 +68,12 @@ def _rule(optim: Optim, is_dense: bool) -> str:
     return SGD if optim.name == SGD else ADAMW
 
 
-def parameter_groups(
-    module: nn.Module, blocks: list[nn.Module], depths: dict[Tensor, int], optim: Optim
-) -> list[Group]:
-    """Only the weights of dense layers decay, and only they can go to Muon. `depths` are the encoder's."""
+def parameter_groups(module: nn.Module, blocks: list[nn.Module], encoder: Encoder, optim: Optim) -> list[Group]:
+    """Only the weights of dense layers decay, and only they can go to Muon."""
     dense = set(dense_weights(module).values())
     in_blocks = {weight for block in blocks for weight in block.parameters()}
     matrices = {"muon": dense & in_blocks, "muon_all": dense}.get(optim.name, set())
-    deepest_block = max((depths[weight] for weight in in_blocks if weight in depths), default=0)
-    scales = _lr_scales(depths, deepest_block, optim.layer_decay)
+    scales = _lr_scales(encoder, optim)
 
     members: dict[tuple[str, bool, float], list[Tensor]] = defaultdict(list)
     for weight in module.parameters():

@@ -21,3 +21,10 @@ def learning_rate(timeline: Timeline, step: int) -> float:
     progress = max(0, step - decay_start) / max(1, timeline.total - decay_start)
     left = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
     return optim.final_lr + (optim.lr - optim.final_lr) * left
+
+
+def weight_decay(timeline: Timeline, step: int) -> float:
+    first, final = timeline.recipe.optim.weight_decay, timeline.recipe.optim.final_weight_decay
+    if final is None:
+        return first
+    return final + (first - final) * (1 + math.cos(math.pi * step / timeline.total)) / 2

@@ -44,6 +44,7 @@ class Optimizer:
         self.scaler = scaler
         self.ema = ema
         self.lr = optim.lr
+        self.weight_decay = optim.weight_decay
         self.slots: dict[str, dict[Tensor, Tensor]] = {}  # by kind and holder
         self.update_counts: dict[Tensor, Tensor] = {}
         self.muon_scales: list[tuple[Fragment, float]] = []
@@ -153,7 +154,8 @@ class Optimizer:
         is_skipped = (~norm.isfinite()).float()
         device = holders[0].device  # the host, under offloading
         lr = self.lr * group.lr_scale
-        step = _Step(number, holders, grads, lr, group.weight_decay, divisor.to(device), is_skipped.to(device))
+        decay = self.weight_decay if group.weight_decay else 0.0
+        step = _Step(number, holders, grads, lr, decay, divisor.to(device), is_skipped.to(device))
         with torch.profiler.record_function(f"update of group {number}"):
             rules[group.rule](step)
 

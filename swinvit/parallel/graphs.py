@@ -196,7 +196,8 @@ class Graphs:
         if position == len(self.calls):
             assert self.recorder
             self.position = None  # recording calls the region itself
-            self.calls.append(_Call(region, (positional, named), self.recorder, is_first=position == 0))
+            is_first = not self.calls or region is self.calls[0].region  # an objective may run the model twice
+            self.calls.append(_Call(region, (positional, named), self.recorder, is_first))
         call = self.calls[position]
         if call.region is not region:
             raise RuntimeError("The model calls its blocks in a changing order. Set train.cuda_graphs=false.")

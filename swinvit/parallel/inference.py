@@ -14,6 +14,7 @@ from swinvit.data.sampling.order import split_evenly
 from swinvit.data.sampling.splits import Split
 from swinvit.data.shards.reader import Reader
 from swinvit.errors import Diverged, Outage
+from swinvit.kernels.onednn import dense_layers_by_onednn
 from swinvit.models.encoder import Encoder
 from swinvit.parallel.ranks import Ranks
 from swinvit.parallel.tf32 import products_in
@@ -49,6 +50,7 @@ class Runner:
     on_batch: Callable[[], None] = lambda: None
     precision: str = "fp32"  # or tf32
     in_step: bool = False  # whether the model's passes send messages, so that all ranks must run as many
+    blanks_bad_images: bool = False  # for training images, which training itself replaces and reports
 
     @property
     def batch_size(self) -> int:
@@ -58,7 +60,9 @@ class Runner:
         device = self.ranks.device
         workers = default_workers(device, self.ranks.sharing_cores) if self.workers is None else self.workers
         with Progress(f"Reading {reader.dataset.name}", len(rows)) as progress:
-            for images in load_rows(reader, rows, self.inputs, self.batch_size, workers, device):
+            for images in load_rows(
+                reader, rows, self.inputs, self.batch_size, workers, device, self.blanks_bad_images
+            ):
                 result = function(images)
                 yield (result.float() if result.is_floating_point() else result).cpu().numpy()
                 progress.advance(len(images))
@@ -71,28 +75,34 @@ class Runner:
 
     def _apply_to_share(
         self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray
-    ) -> list[np.ndarray] | Outage:
+    ) -> np.ndarray | Outage:
         shares = split_evenly(range(len(rows)), self.ranks.world)
         share = shares[self.ranks.rank]
-        results, outage = [], None
+        # One array takes all results. Small ones kept between the passes' large tensors would fragment the heap.
+        results, done, outage = np.empty(0), 0, None
         try:
             for result in self._results(function, reader, rows[share.start : share.stop]):
-                results.append(result)
+                if not done:
+                    results = np.empty((len(share), *result.shape[1:]), result.dtype)
+                results[done : done + len(result)] = result
+                done += len(result)
         except Outage as error:
             outage = error
         if self.in_step:
-            self._keep_in_step(function, math.ceil(max(map(len, shares)) / self.batch_size) - len(results))
+            most = max(map(len, shares))
+            self._keep_in_step(function, math.ceil(most / self.batch_size) - math.ceil(done / self.batch_size))
         return outage or results
 
     def apply(self, function: Callable[[Tensor], Tensor], reader: Reader, rows: np.ndarray) -> np.ndarray:
         """`function`'s result for each row, in order, on every rank."""
-        with torch.no_grad(), products_in(self.precision):
+        with torch.no_grad(), products_in(self.precision), dense_layers_by_onednn(self.ranks.device):
             own = self._apply_to_share(function, reader, rows)
         results = []
         for of_rank in self.ranks.gather(own):
             if isinstance(of_rank, Outage):
                 raise OutageOnAllRanks(str(of_rank))
-            results += of_rank
+            if len(of_rank):
+                results.append(of_rank)
         return np.concatenate(results)
 
     def predict(

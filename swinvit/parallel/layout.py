@@ -39,17 +39,20 @@ class Layout:
 
 
 def unit_of(recipe: Recipe) -> int:
-    """The number of images that must stay together, which is two where pairs are mixed."""
-    return 2 if recipe.mixes else 1
+    """The number of images that must stay together, as a group or as a pair that is mixed."""
+    return math.lcm(recipe.train.group_size, 2 if recipe.mixes else 1)
 
 
 def shares(recipe: Recipe, world: int) -> list[range]:
     """Each rank's positions in the batch."""
     parts = split_evenly(range(recipe.train.batch_size), world, unit_of(recipe))
     if not parts[-1]:
+        lacking = "a pair of images to mix" if recipe.mixes else "an image"
+        if recipe.train.group_size > 1:
+            lacking = f"a group of train.group_size={recipe.train.group_size}"
         raise UserError(
             f"train.batch_size={recipe.train.batch_size} leaves some of the {world} ranks without "
-            f"{'a pair of images to mix' if recipe.mixes else 'an image'}. Raise it, or use fewer ranks."
+            f"{lacking}. Raise it, or use fewer ranks."
         )
     return parts
 

@@ -22,6 +22,10 @@ OBJECTIVES = {
     "softmax": "swinvit.objectives.classification:Softmax",
     "sigmoid": "swinvit.objectives.classification:Sigmoid",
     "caption": "swinvit.objectives.captioning:Captioning",
+    "distill": "swinvit.objectives.distillation:Distillation",
+    "mae": "swinvit.objectives.mae:MaskedAutoencoding",
+    "simmim": "swinvit.objectives.simmim:SimMIM",
+    "dino": "swinvit.objectives.dino:SelfDistillation",
 }
 DEFAULT_MODEL = "vit_base_patch16_224"
 # The keys of `model` that weights decide.
@@ -216,6 +220,8 @@ class Augment(Section):
     the fraction `augment.crop_area` of it at a random place. `none` keeps the whole image."""
     crop_area: Annotated[float, Field(gt=0, le=1)] = 0.08
     """A crop covers at least this fraction of the image's area."""
+    max_crop_area: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """An `area` crop covers at most this fraction of it."""
     flip: bool = True
     """If true, half of the images are mirrored."""
     randaugment: Annotated[float, Field(ge=0, le=30)] = 0.0
@@ -228,6 +234,18 @@ class Augment(Section):
     """If true, each image is made grey, solarised or blurred, at even odds, as in DeiT III."""
     color_jitter: Probability = 0.0
     """Brightness, contrast and saturation each change by up to this fraction, in a random order."""
+    saturation_jitter: Probability | None = None
+    """Saturation changes by up to this fraction, or by that of `augment.color_jitter` if unset."""
+    hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """With `augment.color_jitter`, the hue also turns by up to this fraction of the circle."""
+    jitter_chance: Probability = 1.0
+    """An image's colours are jittered with this probability."""
+    grey: Probability = 0.0
+    """An image is then made grey with this probability."""
+    blur: Probability = 0.0
+    """It is then blurred with this probability, by a deviation of 0.1 to 2 pixels."""
+    solarize: Probability = 0.0
+    """It is then solarised with this probability."""
     mixup: Amount = 0.0
     """Mixup draws its proportions from a Beta distribution with this parameter, and 0 turns it off."""
     cutmix: Amount = 0.0
@@ -272,10 +290,13 @@ class Train(Section):
     """Each step trains on this many images, counted over all ranks."""
     micro_batch_size: Resumable[PositiveInt | Literal["auto"]] = "auto"
     """A rank passes at most this many images through the model at once. `auto` finds the most that fit."""
+    group_size: PositiveInt = 1
+    """This many neighbours in a batch always share a micro-batch, so that a loss may compare them with each other."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The seed decides the initial weights, the sample order and every random draw."""
     objective: Annotated[str, AfterValidator(_check_objective)] = "softmax"
-    """The loss is `softmax`, `sigmoid` summed over the classes, `caption`, or your own as `file.py:Name`."""
+    """The loss is `softmax`, `sigmoid` summed over the classes, `caption`, or your own as `file.py:Name`. `distill`,
+    `mae`, `simmim` and `dino` need no labels."""
     arguments: dict[str, Any] = {}
     """These keyword arguments, such as `{gamma: 2}`, go to an objective of your own."""
     label_smoothing: Rate = 0.0
@@ -290,6 +311,8 @@ class Train(Section):
     """On a GPU, Swin's attention runs as one Triton kernel, once that has passed its check there."""
     fused_kernels: Resumable[bool] = True
     """On a GPU, attention, the MLP, layer norm and augmentation run on Triton kernels."""
+    onednn: Resumable[bool] = False
+    """On a CPU, dense layers run on oneDNN, which rounds differently and is faster on AMD's processors."""
     cuda_graphs: Resumable[bool] = True
     """On a GPU, compiled blocks are replayed as CUDA graphs, so that the host need not launch each kernel."""
     fp32_residual: Resumable[bool] = False
@@ -316,6 +339,8 @@ class Optim(Section):
     """Muon's matrices have this peak rate, or `optim.lr` if unset. Their updates are scaled to the size of AdamW's."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The head learns at the full rate, and each block at this fraction of the rate of the layer after it."""
+    encoder_lr_factor: Positive = 1.0
+    """All of the image model but its classifier learns at this fraction of the rate."""
     betas: tuple[Rate, Rate] = (0.9, 0.999)
     """AdamW's and LAMB's two moving averages decay at these rates."""
     eps: Positive = 1e-8
@@ -325,6 +350,8 @@ class Optim(Section):
     weight_decay: Amount = 0.0
     """Only the weights of dense and convolutional layers decay. As in torch, this is multiplied by the learning
     rate."""
+    final_weight_decay: Amount | None = None
+    """If set, the weight decay moves to this value along a cosine over the run."""
     clip: Annotated[Amount, BeforeValidator(lambda value: value or 0)] = 1.0
     """Gradients are clipped to this global norm, and 0 turns clipping off."""
     schedule: Literal["cosine", "linear", "wsd", "steps"] = "cosine"
@@ -351,6 +378,80 @@ class Caption(Section):
     """The decoder has this many blocks, which are as wide as the encoder."""
     heads: PositiveInt = 12
     """Each block of the decoder has this many attention heads."""
+
+
+class Distill(Section):
+    teacher: Resumable[str | None] = None
+    """These frozen weights teach. `distill` learns their features, and `softmax` or `sigmoid` their logits."""
+    teacher_model: Resumable[str | None] = None
+    """If the teacher is a model of your own, name its code as `file.py:Name`."""
+    teacher_size: PositiveInt | None = None
+    """The teacher sees the images at this size, or at that of its own preprocessing if unset."""
+    stored: bool = False
+    """If true, the teacher sees each whole image once at a run's start, and its standardised features are kept."""
+    patch_weight: Amount = 1.0
+    """The error of the patches counts this many times as much as that of the pooled features."""
+    masked_weight: Amount = 1.0
+    """The same holds for the error of hidden patches, which takes a second pass of the student."""
+    logit_weight: Amount = 1.0
+    """In supervised training, the divergence from the teacher's logits is added with this weight."""
+    temperature: Positive = 1.0
+    """The logits of both are divided by this for that divergence."""
+
+
+class Mae(Section):
+    mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """This fraction of the patches is hidden from the encoder."""
+    normalize_targets: bool = True
+    """If true, each patch's pixels are standardised by their own mean and variance."""
+    decoder_dim: PositiveInt = 512
+    """The decoder has this width."""
+    decoder_depth: PositiveInt = 8
+    """The decoder has this many blocks."""
+    decoder_heads: PositiveInt = 16
+    """Each of them has this many attention heads."""
+
+
+class Simmim(Section):
+    cell: PositiveInt = 32
+    """The image is cut into square cells with this many pixels on each side."""
+    mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.6
+    """This fraction of the cells is hidden."""
+
+
+class Dino(Section):
+    local_views: Count = 8
+    """Each image gives this many small views, besides two large ones with the recipe's size and crop."""
+    local_size: PositiveInt = 96
+    """A small view has this many pixels on each side."""
+    local_area: tuple[Probability, Probability] = (0.05, 0.32)
+    """A small view covers between these fractions of the image."""
+    blur: tuple[Probability, Probability, Probability] = (1.0, 0.1, 0.5)
+    """The first large view, the second, and each small one are blurred with these probabilities."""
+    solarize: Probability = 0.2
+    """The second large view is solarised with this probability."""
+    hidden_dim: PositiveInt = 2048
+    """The head's two hidden layers have this width."""
+    bottleneck_dim: PositiveInt = 256
+    """The head's output is compared with the prototypes at this width."""
+    prototypes: PositiveInt = 65_536
+    """The head has this many prototypes."""
+    momentum: Rate = 0.992
+    """The teacher's moving average starts with this momentum, which rises to 1 over the run."""
+    teacher_temperature: tuple[Positive, Positive] = (0.04, 0.07)
+    """The teacher's temperature rises from the first of these values to the second."""
+    temperature_warmup: Duration = "30%"
+    """That rise has this duration."""
+    centring: Literal["logits", "probabilities"] = "logits"
+    """The teacher's output is corrected by the moving average of these. `probabilities` keeps more prototypes in use."""
+    frozen_prototypes: Duration = "1%"
+    """The prototypes stay as they are for this long."""
+    head_warmup: Duration = 0
+    """Only the head learns for this long, which protects the weights of `model.init` while it is random."""
+    ibot_weight: Amount = 1.0
+    """iBOT's loss on hidden patches has this weight."""
+    koleo_weight: Amount = 0.1
+    """KoLeo, which spreads the features of each `train.group_size` samples apart, has this weight."""
 
 
 class Parallel(Section):
@@ -432,6 +533,10 @@ class Recipe(Section):
     train: Train = Train()
     optim: Optim = Optim()
     caption: Caption = Caption()
+    distill: Distill = Distill()
+    mae: Mae = Mae()
+    simmim: Simmim = Simmim()
+    dino: Dino = Dino()
     parallel: Resumable[Parallel] = Parallel()
     run: Resumable[Run] = Run()
     transfer: Resumable[Transfer] = Transfer()
@@ -453,6 +558,13 @@ class Recipe(Section):
             raise ValueError("set one of train.steps and train.epochs")
         if self.mixes and micro != "auto" and micro % 2 and micro < self.train.batch_size:
             raise ValueError("mixup and CutMix work on pairs of images, so train.micro_batch_size must be even")
+        group = self.train.group_size
+        if self.train.batch_size % group or (micro != "auto" and micro % group):
+            raise ValueError("train.batch_size and train.micro_batch_size must be multiples of train.group_size")
+        if self.augment.crop_area > self.augment.max_crop_area:
+            raise ValueError("augment.crop_area must not exceed augment.max_crop_area")
+        if self.optim.final_weight_decay and not self.optim.weight_decay:
+            raise ValueError("optim.final_weight_decay needs an optim.weight_decay above 0 to start from")
         if self.parallel.offload and self.parallel.zero == 0:
             raise ValueError("parallel.offload needs ZeRO; set parallel.zero to 1, 2 or 3")
         if self.augment.arguments and not self.augment.custom:

@@ -117,7 +117,7 @@ def inspect_weights(weights: str, images: str, out: Path, count: int, ema: bool,
 
 
 def log_figures(model: Encoder, corpus: Corpus, board: SummaryWriter | None, step: int) -> None:
-    reader, rows = corpus.first_samples()
+    reader, rows = corpus.samples_to_show()
     if corpus.validation:
         reader, rows = corpus.validation[0].reader, corpus.validation[0].rows
     rows = rows[:: max(1, len(rows) // IMAGES_IN_TRAINING)][:IMAGES_IN_TRAINING]

@@ -5,12 +5,14 @@ import textwrap
 import time
 from collections.abc import Mapping
 
+import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 
 from swinvit.console import duration, say
 from swinvit.files import append_record
 from swinvit.runs.folder import RunFolder
 
+Figures = dict[str, float | str | np.ndarray]  # numbers, and texts and pictures [H, W, 3] for TensorBoard
 _SHOWN = {
     "loss": "loss {:.4f}",
     "lr": "lr {:.2e}",
@@ -19,6 +21,10 @@ _SHOWN = {
     "data_wait": "data wait {:.0%}",
     "memory_gb": "mem {:.1f} GB",
     "mfu": "MFU {:.0%}",
+    "effective_rank": "rank {:.1f}",
+    "prototypes_used": "prototypes {:,.0f}",
+    "teacher_entropy": "entropy {:.2f}",
+    "val_knn_top1": "val k-NN {:.2%}",
     "val_top1": "val top-1 {:.2%}",
     "val_top5": "top-5 {:.2%}",
     "val_ema_top1": "EMA top-1 {:.2%}",
@@ -36,12 +42,14 @@ class Log:
         time.sleep(min(1.0, max(0.0, max(earlier, default=0) + 1 - time.time())))
         self.board = SummaryWriter(str(run.path / "tensorboard"), purge_step=start + 1)
 
-    def write(self, step: int, values: Mapping[str, float | str]) -> None:
-        numbers = {name: value for name, value in values.items() if not isinstance(value, str)}
+    def write(self, step: int, values: Mapping[str, float | str | np.ndarray]) -> None:
+        numbers = {name: value for name, value in values.items() if not isinstance(value, str | np.ndarray)}
         for name, value in values.items():
             if isinstance(value, str):
                 # Indented, it is a code block, so TensorBoard reads no markup in it.
                 self.board.add_text(name, textwrap.indent(value, "    "), step)
+            elif isinstance(value, np.ndarray):
+                self.board.add_image(name, value, step, dataformats="HWC")
         if not numbers:
             return
         for name, value in numbers.items():

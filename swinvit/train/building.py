@@ -150,6 +150,6 @@ def build_objective(recipe: Recipe, classes: list[str], saved: EncoderConfig | N
         model = _new_model(recipe, classes)
     _check_model(recipe, model)
     objective = make_objective(model, recipe)
-    freeze(objective.stored_weights(), recipe.model.freeze)
+    freeze(objective.weights_to_freeze(), recipe.model.freeze)
     _check_objective(objective)
     return objective

@@ -7,7 +7,7 @@ import torch
 from swinvit.console import Progress, warn
 from swinvit.data.loading.loader import load_steps
 from swinvit.data.randomness import key
-from swinvit.optim.schedule import learning_rate
+from swinvit.optim.schedule import learning_rate, weight_decay
 from swinvit.parallel.inference import OutageOnAllRanks
 from swinvit.parallel.stopping import OUTAGE
 from swinvit.train.feed import Feed
@@ -22,6 +22,7 @@ def _take_step(run: Run, feed: Feed, step: int) -> None:
     if recipe.model.dropout or recipe.model.attention_dropout or not run.engine.layout.is_built_in:
         torch.manual_seed(key(recipe.train.seed, f"dropout on rank {ranks.rank}", step))
     lr = learning_rate(timeline, step)
+    run.engine.optimizer.weight_decay = weight_decay(timeline, step)
     try:
         result = run.engine.update(feed.take(), lr, meanwhile=feed.read_ahead)
     except torch.OutOfMemoryError as error:

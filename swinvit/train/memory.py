@@ -16,7 +16,7 @@ STEPS_READ_AHEAD = 2
 
 
 def groups_of(objective: Objective) -> list[Group]:
-    return parameter_groups(objective, objective.all_blocks(), objective.model.depths(), objective.recipe.optim)
+    return parameter_groups(objective, objective.all_blocks(), objective.model, objective.recipe.optim)
 
 
 def size_of(objective: Objective) -> ModelSize:
@@ -42,6 +42,8 @@ class MemoryEstimate:
         self.size = size_of(objective)
         self.state = backend.state_bytes(self.size, world).total
         self.kept_weights = backend.kept_weight_bytes(self.size)
+        teacher = objective.frozen_teacher
+        self.teacher = sum(weight.nbytes for weight in teacher.model.parameters()) if teacher else 0
         self.each_sample = objective.activation_bytes(recipe.data.image_size, storage)
         self.pixels = sum(3 * size**2 for size in objective.needs(recipe).view_sizes(recipe.data.image_size))
         self.share = math.ceil(recipe.train.batch_size / world)
@@ -52,4 +54,4 @@ class MemoryEstimate:
 
     def peak(self, micro_batch_size: int) -> int:
         activations = micro_batch_size * self.each_sample
-        return self.state + self.kept_weights + activations + self.read_ahead(micro_batch_size)
+        return self.state + self.teacher + self.kept_weights + activations + self.read_ahead(micro_batch_size)

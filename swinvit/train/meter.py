@@ -29,6 +29,10 @@ class Compute:
         return total
 
 
+def flop_before_training(objective: Objective, samples: int) -> int:
+    return TRAINING_FLOP_PER_MAC * samples * objective.macs_before_training()
+
+
 def _memory_in_use(device: torch.device) -> int:
     return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from swinvit.data.corpus import Corpus
@@ -45,7 +46,7 @@ class Monitor:
             raise Diverged(f"The gradient was not finite for {in_a_row} steps in a row. {_REMEDY}")
         return state
 
-    def write(self, done: int, values: Mapping[str, float | str]) -> None:
+    def write(self, done: int, values: Mapping[str, float | str | np.ndarray]) -> None:
         if self.log:
             self.place.check_lock()
             self.log.write(done, values)

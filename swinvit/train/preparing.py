@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from swinvit.data.loading.batches import Batch
+from swinvit.kernels.onednn import dense_layers_by_onednn
 from swinvit.objectives.contract import Objective
 from swinvit.parallel.blocks import checkpoint_blocks, compile_blocks, wrap_forward
 from swinvit.parallel.choosing import backend_for
@@ -32,20 +33,30 @@ class Prepared:
         self.objective = objective.train()
         self.backend = backend_for(layout)
         self.blank = _without_values(objective)  # still plain, for validation to fill in
+        choices = choices or Choices()
 
-        fuse_layers(model, recipe, layout, ranks, choices or Choices())
-        if recipe.train.has_bf16_residual(layout.precision):
-            model.residual_dtype = torch.bfloat16
+        for encoder in dict.fromkeys([model, objective.result]):
+            fuse_layers(encoder, recipe, layout, ranks, choices)
+            if recipe.train.has_bf16_residual(layout.precision):
+                encoder.residual_dtype = torch.bfloat16
         checkpoint_blocks(objective.all_blocks(), recipe.parallel.activation_checkpointing)
         if layout.compiled:
             has_hooks_inside = self.backend.moves_weights
             compile_blocks(objective, embedding=not has_hooks_inside, whole=layout.is_built_in)
+            if (teacher := objective.frozen_teacher) and not recipe.distill.stored:
+                compile_blocks(teacher.model, whole=teacher.model.architecture.is_built_in)
         self.backend.place(objective, ranks.device)
         self.graphs = Graphs(model) if layout.on_gpu and layout.compiled else None
         wrap_forward(objective, layout.autocast())
+        self.onednn = recipe.train.onednn and not layout.on_gpu
+        if self.onednn and (layout.compiled or recipe.parallel.activation_checkpointing or layout.precision != "fp32"):
+            choices.note("train.onednn is not used with compiling, activation checkpointing or half precision.")
+            self.onednn = False
 
     def one_pass(self, batch: Batch, graphed: bool) -> AbstractContextManager[None]:
         """Around a forward pass on this batch."""
+        if self.onednn:
+            return dense_layers_by_onednn(batch.images.device)
         if not (graphed and self.graphs):
             return nullcontext()
         return self.graphs.one_pass((*(view.shape for view in batch.views), batch.patch_drop))

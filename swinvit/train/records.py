@@ -28,6 +28,8 @@ def identity_of(corpus: Corpus) -> Identity:
     recipe, identity = corpus.recipe, corpus.identity()
     if recipe.model.init:
         identity[INITIAL_WEIGHTS] = read_card(recipe.model.init).digest()
+    if recipe.distill.teacher:
+        identity["teacher"] = read_card(recipe.distill.teacher).digest()
     for name, path in objective_type(recipe).files(recipe).items():
         identity[name] = checksum(path)
     for key, code in code_in(recipe).items():
@@ -55,6 +57,11 @@ def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: Manifest | Non
         # Weights that have seen other data are clean only against what that data was clean against too.
         before = {test.contents for test in past.clean_against}
         clean_against = [test for test in clean_against if test.contents in before]
+    if recipe.distill.teacher:
+        # A student inherits whatever its teacher has seen.
+        taught = {test.contents for test in read_card(recipe.distill.teacher).origin.clean_against}
+        clean_against = [test for test in clean_against if test.contents in taught]
+        other_data = True
     return Origin(
         run=str(run.absolute()),
         seed=recipe.train.seed,

@@ -1,18 +1,21 @@
 """One launch of a run, as the parts that the loop works with."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from swinvit.data.corpus import Corpus
 from swinvit.data.loading.loader import default_workers
 from swinvit.models.card import Card
 from swinvit.objectives.contract import Objective
+from swinvit.parallel.inference import Runner
 from swinvit.parallel.layout import Layout, shares
 from swinvit.parallel.stopping import StopAgreement
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs import checkpoints
+from swinvit.runs.watchdog import STARTING
 from swinvit.train.checkpointing import Checkpointer
 from swinvit.train.engine import Engine
-from swinvit.train.meter import Compute
+from swinvit.train.meter import Compute, flop_before_training
 from swinvit.train.monitoring import Monitor
 from swinvit.train.place import Place, Start
 from swinvit.train.profiling import Profiler
@@ -55,18 +58,21 @@ def assemble_run(corpus: Corpus, objective: Objective, layout: Layout, place: Pl
     recipe, ranks, model = corpus.recipe, place.ranks, objective.model
     earlier = checkpoints.read_manifest(start.checkpoint) if start.checkpoint else None
     origin = origin_of(corpus, model, place.folder.path, earlier)
+    if start.step == 0:
+        origin = origin.updated(flop=origin.flop + flop_before_training(objective, corpus.order.size))
     card = Card(model.architecture, Preprocessing.of(recipe.data), corpus.classes or None, origin)
     compute = Compute(corpus.timeline, objective)
 
     if start.checkpoint:
         require_same_architecture(objective, start.checkpoint)
+    workers = recipe.data.workers
+    if workers is None:
+        workers = default_workers(ranks.device, ranks.sharing_cores)
+    objective.begin(corpus, Runner(card.preprocessing, ranks, workers, partial(place.watchdog.beat, STARTING)))
     setup = set_up(objective, layout, ranks, start.too_large)
     if start.checkpoint:
         restore(setup.engine, start.checkpoint)
 
-    workers = recipe.data.workers
-    if workers is None:
-        workers = default_workers(ranks.device, ranks.sharing_cores)
     monitor = Monitor(corpus, setup.engine.scaler, compute, place, start.step)
     return Run(
         corpus=corpus,

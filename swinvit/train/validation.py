@@ -4,9 +4,9 @@ from functools import partial
 
 from swinvit.data.corpus import Corpus
 from swinvit.models.card import Card
-from swinvit.objectives.contract import Figures
 from swinvit.optim.groups import EMA, MODEL
 from swinvit.parallel.inference import Runner
+from swinvit.runs.log import Figures
 from swinvit.train.engine import Engine
 from swinvit.train.monitoring import Monitor
 from swinvit.train.place import Place
@@ -43,7 +43,7 @@ class Validator:
         self.monitor.write(done, figures)
 
     def inspect(self, done: int) -> None:
-        model = replica(self.engine).model
+        model = replica(self.engine).result
         model.card = self.card
         board = self.monitor.log.board if self.monitor.log else None
         if self.draw_figures and (board or self.in_step):

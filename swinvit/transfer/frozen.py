@@ -9,6 +9,7 @@ from torch import Tensor
 
 from swinvit.console import warn
 from swinvit.data.sampling.splits import Split
+from swinvit.objectives.neighbours import NEIGHBOURS, Neighbours
 from swinvit.parallel.inference import Predictions
 from swinvit.transfer import probes
 from swinvit.transfer.features import Features
@@ -34,8 +35,8 @@ def _predict(classifier: probes.Classifier, task: Task, test: Tensor) -> Predict
 
 def _knn(task: Task, features: Features, test: Tensor) -> Trial:
     # The pool's features are not kept under a name, so that only their normalised copy stays in memory.
-    classifier = probes.nearest_neighbours(*_labelled(task.pool, features), len(task.classes))
-    return Trial(f"k={probes.NEIGHBOURS}", [_predict(classifier, task, test)], details={})
+    classifier = Neighbours(*_labelled(task.pool, features), len(task.classes))
+    return Trial(f"k={NEIGHBOURS}", [_predict(classifier, task, test)], details={})
 
 
 def _linear(task: Task, features: Features, test: Tensor, seeds: range) -> Trial:

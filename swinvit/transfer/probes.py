@@ -22,18 +22,13 @@ STD_EPSILON = 1e-5  # keeps a constant feature from being divided by zero
 RIDGE_L2 = 1024.0
 RIDGE_CONSTANT = 100.0  # the input that stands for the bias. It is large, so that the penalty hardly touches that
 
-NEIGHBOURS = 20
-TEMPERATURE = 0.07
-
 LINEAR_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0)
 LINEAR_EPOCHS = 10
 LINEAR_MIN_STEPS = 300  # since the epochs of a small task are only a few steps
 LINEAR_BATCH = 1024
 LINEAR_MOMENTUM = 0.9
 
-# These bound the memory that a large task takes.
-SCORES_AT_ONCE = 1 << 22
-SIMILARITIES_AT_ONCE = 1 << 26
+SCORES_AT_ONCE = 1 << 22  # which bounds the memory that a large task takes
 
 Classifier = Callable[[Tensor], Tensor]  # from [images, features] to [images, classes]
 
@@ -92,27 +87,6 @@ def ridge(train: Tensor, labels: Tensor, classes: int) -> Classifier:
     class_sums = x.new_zeros(classes, x.shape[1]).index_add_(0, labels[images, columns], x[images])
     weights = torch.linalg.solve(gram, (2 * class_sums - x.sum(0)).T)  # [features + 1, classes]
     return lambda test: standardised(test) @ weights
-
-
-def nearest_neighbours(train: Tensor, labels: Tensor, classes: int) -> Classifier:
-    """The neighbours' votes are weighted by cosine similarity (Wu et al., 2018)."""
-    train = F.normalize(train)
-
-    def votes(queries: Tensor) -> Tensor:
-        similarity, nearest = (queries @ train.T).topk(min(NEIGHBOURS, len(train)))  # [queries, neighbours]
-        weights = (similarity / TEMPERATURE).exp()
-        their_labels = labels[nearest]  # [queries, neighbours, most labels]
-        label_mask = their_labels >= 0
-        ballots = (weights[..., None] * label_mask).flatten(1)  # [queries, neighbours * most labels]
-        voted_for = their_labels.clamp(min=0).flatten(1)  # padding gives class 0 a vote of no weight
-        totals = similarity.new_zeros(len(queries), classes).scatter_add_(1, voted_for, ballots)
-        return totals / weights.sum(1, keepdim=True)  # average precision compares one image's with another's
-
-    def classify(test: Tensor) -> Tensor:
-        blocks = F.normalize(test).split(max(1, SIMILARITIES_AT_ONCE // len(train)))
-        return torch.cat([votes(block) for block in blocks])
-
-    return classify
 
 
 def _sigmoid_merit(head: Tensor, val: Tensor, labels: Tensor) -> _Merit:

@@ -113,9 +113,9 @@ def test_seven_real_workers_share_one_lane_and_four_images_a_step(shapes, tmp_pa
 def test_evaluation_uses_every_worker_whatever_its_batch_size(shapes, tmp_path, batch_size):
     corpus = open_corpus(recipe_for(shapes / "packed", "train.batch_size=4"))
     rows, inputs = np.tile(np.arange(123), 3), Preprocessing.of(corpus.recipe.data)
-    expected = torch.cat(list(loader.load_rows(corpus.first_samples()[0], rows, inputs, 7, 0, CPU)))
+    expected = torch.cat(list(loader.load_rows(corpus.samples_to_show()[0], rows, inputs, 7, 0, CPU)))
     with decoders_of("evaluation_crop", tmp_path / "log"):
-        got = list(loader.load_rows(corpus.first_samples()[0], rows, inputs, batch_size, 4, CPU))
+        got = list(loader.load_rows(corpus.samples_to_show()[0], rows, inputs, batch_size, 4, CPU))
     work = Counter((tmp_path / "log").read_text().split()).values()
     assert len(work) == 4 and min(work) > 0.85 * max(work)
     assert torch.equal(torch.cat(got), expected) and len(got[0]) == min(batch_size, len(rows))

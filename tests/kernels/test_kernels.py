@@ -51,6 +51,7 @@ POLICIES = [
     ("augmentation", "swin_t_21k", 20, 41, "augment.randaugment_ops=3"),
     ("augmentation", "vit_l16_21k", 35, 60, "augment.randaugment_ops=1"),
     ("augmentation", "deit3_b16_21k", 20, 12),
+    ("augmentation", "vit_l16_dino", 20, 8, "augment.blur=0.5", "augment.solarize=0.3"),
 ]
 PLAIN, GELU = ("augmentation", "tiny_vit", 16, 3), ("gelu",)
 MODELS = [

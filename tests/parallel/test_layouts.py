@@ -69,7 +69,7 @@ for zero in range(4):
     RUNS[f"nan once zero{zero}"] = (
         2,
         "tiny_vit",
-        [stage, "train.steps=8", f"optim.name={'lamb' if zero == 2 else 'muon'}"],
+        [stage, "train.steps=8", f"optim.name={['muon', 'lamb'][zero % 2]}"],
         "nan once",
     )
     RUNS[f"nan always zero{zero}"] = (2, "tiny_vit", [stage, "run.checkpoint_every=5"], "nan from 6")
@@ -228,7 +228,8 @@ def test_a_nan_on_one_rank_is_skipped_by_all(runs, zero):
     run = runs.root / f"nan once zero{zero}"
     assert series(run, "skipped") == {step: int(step > 3) for step in range(1, 9)}
     assert series(run)[4] is None
-    assert distance(tensors(run), tensors(runs.root / "nan once zero0")) < 1e-3
+    assert distance(tensors(run), tensors(runs.root / f"nan once zero{zero % 2}")) < 1e-3
+    assert all(tensor.isfinite().all() for tensor in tensors(run).values())
 
 
 @pytest.mark.parametrize("zero", range(4))

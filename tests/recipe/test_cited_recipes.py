@@ -11,6 +11,7 @@ import torch
 from helpers import packaged_photos
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from timm.optim import Lamb
+from torchvision.transforms.functional import adjust_hue
 
 import swinvit
 from swinvit.data.images.augment import draw_augmentation
@@ -114,15 +115,20 @@ def test_three_augment_and_colour_jitter_do_what_pillow_does():
         "blur_x": lambda amount: image.filter(ImageFilter.GaussianBlur(amount)),
         "colour": ImageEnhance.Color(image).enhance,
         "brightness": ImageEnhance.Brightness(image).enhance,
+        "hue": lambda amount: adjust_hue(image, amount),
         "contrast": ImageEnhance.Contrast(image).enhance,
     }
     three, *jitters = [drawn.rounds[:2], *([each] for each in drawn.rounds[2:])]
-    for rounds in (three, *jitters):
+    with_hue = draw_augmentation(
+        swinvit.load_recipe("tiny_vit_dino", ["augment.jitter_chance=1"]), 0, range(count), 1.0, 64
+    )
+    for rounds in (three, *jitters, with_hue.rounds[:1]):
         pixels = torch.tensor(np.array(image)).permute(2, 0, 1).repeat(count, 1, 1, 1)
         for round_ in rounds:
             apply_round(pixels, round_, None, "")
         for ours, name, amount in zip(pixels.permute(0, 2, 3, 1).numpy(), rounds[0].names, rounds[0].amounts):
             assert np.abs(ours - np.array(pillow[name](float(amount)), int)).mean() < 2, (name, amount)
+    assert "hue" in with_hue.rounds[0].names
     factors = np.array([each[0].amounts for each in jitters])
     assert (factors.min(), factors.max()) == pytest.approx((0.7, 1.3), abs=0.01)
     many = draw_augmentation(swinvit.load_recipe("deit3_b16_21k"), 0, range(9000), 1.0, 64).rounds

@@ -16,10 +16,14 @@ from swinvit.recipe.timeline import Timeline
 from swinvit.train.building import build_objective
 from swinvit.train.memory import groups_of
 
+STAND_INS = {"vit_s14_distill": ["distill.teacher=hf:facebook/dinov2-small"]}
+
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_every_shipped_recipe_builds(path, hub):
-    recipe = load_recipe(path.stem, ["model.init=null"])
+    recipe = load_recipe(path.stem, ["model.init=null", *STAND_INS.get(path.stem, [])])
+    if recipe.distill.teacher:
+        hub(recipe.distill.teacher.removeprefix("hf:"))
     if recipe.train.objective == "caption":
         hub(recipe.caption.tokenizer.removeprefix("hf:"), ["tokenizer.json"])
     with torch.device("meta"):

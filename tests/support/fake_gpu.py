@@ -95,6 +95,8 @@ def _move(module, device):
         for name, weight in part.named_parameters(recurse=False):
             if weight.device != device:
                 setattr(part, name, torch.nn.Parameter(weight.detach().to(device), weight.requires_grad))
+        for name, buffer in part.named_buffers(recurse=False):
+            setattr(part, name, buffer.to(device))
     return module
 
 

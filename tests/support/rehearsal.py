@@ -1,5 +1,6 @@
 """Run by test_rehearsal.py: real runs of full-size recipes on the fake GPU. Prints what became of each."""
 
+import gc
 import json
 import sys
 import traceback
@@ -16,7 +17,7 @@ from swinvit.files import read_records
 from swinvit.objectives.classification import Sigmoid, Softmax
 from swinvit.parallel.inference import Runner
 from swinvit.parallel.ranks import Ranks
-from swinvit.train import checkpointing, compiling, launch
+from swinvit.train import checkpointing, compiling, fusing, launch
 from swinvit.train.engine import Engine
 from swinvit.train.replicas import replica
 from swinvit.train.run import Run
@@ -52,10 +53,23 @@ def noting_assessment(validator, done):
 
 
 def extract_features_and_close(run):
-    model, runner = replica(run.engine).model, Runner(run.card.preprocessing, RANKS, 0, precision="tf32")
-    features = runner.apply(model.features, run.corpus.first_samples()[0], np.arange(3))
+    model, runner = replica(run.engine).result, Runner(run.card.preprocessing, RANKS, 0, precision="tf32")
+    features = runner.apply(model.features, run.corpus.samples_to_show()[0], np.arange(3))
     outcome["has features"] = features.shape == (3, model.feature_dim)
     close(run)
+
+
+def once_for_each(trial, kind_of):
+    """A kernel's trial is the same for many recipes."""
+    results = {}
+
+    def remembering(*arguments):
+        kind = kind_of(*arguments)
+        if kind not in results:
+            results[kind] = trial(*arguments)
+        return results[kind]
+
+    return remembering
 
 
 def rehearse(name, overrides, fault=None):
@@ -70,7 +84,11 @@ def rehearse(name, overrides, fault=None):
     return outcome | {"started": read_records(Path(recipe.run.dir) / "events.jsonl")[0]}
 
 
+layer_trial = once_for_each(fusing.disagreement, lambda case, kernel, *_: (type(case.layer), len(case.shape), kernel))
+augment_trial = once_for_each(fusing.augment_disagreement, lambda apply, recipe, *_: repr(recipe.augment))
+gc.freeze()  # every run collects garbage, and need not look through the libraries
 with (
+    mock.patch.multiple(fusing, disagreement=layer_trial, augment_disagreement=augment_trial),
     mock.patch.multiple(launch, join=lambda: RANKS, build_objective=build_on_the_device),
     mock.patch.object(compiling, "_compile_sample", lambda device: None),
     mock.patch.object(Engine, "update", update_without_reading),

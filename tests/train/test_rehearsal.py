@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from helpers import EVERY_PART, ROOT, picture, unavailable, write_tar
+from helpers import EVERY_PART, ROOT, picture, small, train, unavailable, write_tar
 from tokenizers import Tokenizer, models
 
 import swinvit
@@ -23,6 +23,7 @@ VARIANTS = {
     "plain Swin": (*SMALL_SWIN, "train.compile=false", "train.fused_kernels=false"),
     "recomputed": (*SMALL_SWIN, "parallel.activation_checkpointing=true"),
     "every part": (*SMALL_VIT, *EVERY_PART, "train.steps=2", "ramp.stages=[{until: 0.5, patch_drop: 0.5}]"),
+    "stored features": ("tiny_swin_distill",),
     "dropped patches": (*SMALL_VIT, "train.steps=2", "ramp.stages=[{until: 0.5, patch_drop: 0.5}]"),
 }
 FAULTS = {"mixed devices": "DeviceMismatch", "read-back": "makes the host wait for the device"}
@@ -38,6 +39,8 @@ def outcomes(shapes, tmp_path_factory):
     write_tar(folder / "s.tar", [(f"{n}.{kind}", make(n)) for n in range(16) for kind, make in fields.items()])
     Tokenizer(models.WordLevel({"a picture": 0, "?": 1}, "?")).save(str(folder / "tokenizer.json"))
 
+    train("tiny_vit", small("tiny_vit", shapes / "packed", folder / "teacher", "train.steps=1"))
+
     def case(title, name, *more):
         """Recording graphs runs each block twice, and so does a trial of the micro-batch, so only variants do those."""
         recipe = swinvit.load_recipe(name)
@@ -48,6 +51,9 @@ def outcomes(shapes, tmp_path_factory):
             settings += ["train.steps=2"]  # the first stage's size, and then another
         if recipe.train.objective == "caption":
             settings += [f"caption.tokenizer={folder}/tokenizer.json", "caption.max_tokens=8"]
+        elif recipe.train.objective in ("distill", "mae", "simmim", "dino"):
+            settings += [f"data.val={folder}/s.tar", f"train.group_size={min(2, recipe.train.group_size)}"]
+            settings += [f"distill.teacher={folder}/teacher"] if recipe.distill.teacher else []
         else:
             settings += [f"data.classes={folder}/classes.txt", "data.holdout=0.25"]
         return [name, [*settings, *more]]

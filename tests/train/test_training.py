@@ -102,6 +102,7 @@ def test_two_steps_of_the_flagship(real, tmp_path):
         "train.compile=false",
         "model.dropout=0",
         "model.drop_path=0",
+        "model.depth=8",  # the rehearsal has all of them
     ]
     cli("pretrain", "vit_l16_21k", *overrides, "run.log_every=1", f"run.dir={tmp_path}")
     assert events(tmp_path, "started")[0]["engine"] == "ZeRO-1"

@@ -43,7 +43,7 @@ def test_twenty_kills_leave_the_same_bits(shapes, tmp_path):
     more.append("ramp.stages=[{until: 0.1, image_size: 16}, {until: 0.2, patch_drop: 0.5}]")
     killed, whole = (small(recipe, shapes / "packed", tmp_path / name, *more) for name in ("killed", "whole"))
     result = subprocess.run(
-        [sys.executable, ROOT / "tests" / "support" / "killed_runs.py", recipe, *killed],
+        [sys.executable, ROOT / "tests" / "support" / "killed_runs.py", "20", json.dumps([(recipe, killed)])],
         capture_output=True,
         timeout=400,
     )
@@ -94,18 +94,18 @@ def test_a_run_never_restarts_from_zero_silently(shapes, unbroken, tmp_path):
 def test_a_newer_format_is_not_taken_for_damage(shapes, unbroken, tmp_path):
     shutil.copytree(unbroken, run := tmp_path / "run")
     manifest = last_checkpoint(run) / "checkpoint.json"
-    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 2', 1))
-    with pytest.raises(UserError, match="format version 2.*Upgrade"):
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 3', 1))
+    with pytest.raises(UserError, match="format version 3.*Upgrade"):
         train("tiny_vit", settings(shapes, run))
 
 
 def test_a_full_disk_stops_the_run_and_prunes_nothing(shapes, unbroken, tmp_path):
     write = saving.write_safetensors
 
-    def filling(path, tensors):
+    def filling(path, *tensors):
         if "step-000000010" in str(path) and "moment1" in path.name:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return write(path, tensors)
+        return write(path, *tensors)
 
     with mock.patch.object(saving, "write_safetensors", filling), pytest.raises(UserError, match="No space left"):
         train("tiny_vit", settings(shapes, tmp_path, "run.keep=1"))

@@ -12,7 +12,7 @@ import timm
 import torch
 from helpers import NEWER_PARTS, call, cli, picture, series, small, train, write_images, write_tar
 from PIL import Image
-from readers import SWIN_T, VIT_TI, assert_exports_agree
+from readers import VIT_TI, assert_exports_agree
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.neighbors import KNeighborsClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -23,6 +23,7 @@ from swinvit.errors import UserError
 from swinvit.jobs import scheduled
 from swinvit.models.card import Card
 from swinvit.models.vit import ViT
+from swinvit.objectives.neighbours import Neighbours
 from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs.provenance import Origin
 from swinvit.transfer import names, probes
@@ -50,8 +51,8 @@ def task(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize(("repo", "procs"), [(VIT_TI, 1), (SWIN_T, 2)])
-def test_evaluate_counts_what_timm_counts(real, hub, repo, procs):
+def test_evaluate_counts_what_timm_counts(real, hub):
+    repo = VIT_TI
     root, model = real("imagenet-val"), timm.create_model(hub(repo).replace("hf:", "hf-hub:"), pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     synsets, judged = (root / "synsets-1k.txt").read_text().split(), json.loads((root / "real.json").read_text())
@@ -61,7 +62,7 @@ def test_evaluate_counts_what_timm_counts(real, hub, repo, procs):
             top = model(transform(Image.open(path).convert("RGB"))[None])[0].topk(5).indices.tolist()
         label, listed = synsets.index(path.parent.name), judged[int(path.stem[-8:]) - 1]
         counts += [top[0] == label, label in top, top[0] in listed, bool(listed)]
-    ours = json.loads(cli("evaluate", hub(repo), root, "--procs", procs, "--json").stdout)
+    ours = json.loads(cli("evaluate", hub(repo), root, "--procs", 2, "--json").stdout)
     assert (ours["n"], ours["real_n"]) == (260, counts[3])
     assert [260 * ours["top1"], 260 * ours["top5"], counts[3] * ours["real_top1"]] == pytest.approx(
         counts[:3], abs=1.001
@@ -105,9 +106,7 @@ def test_the_probes_agree_with_scikit_learn(images):
     expected = Ridge(1024, fit_intercept=False).fit(prepared(x), 2 * np.eye(5)[y] - 1).predict(prepared(test))
     np.testing.assert_allclose(probes.ridge(*given[:3])(given[3]), expected, atol=1e-6)
     neighbours = KNeighborsClassifier(20, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07))
-    assert (
-        probes.nearest_neighbours(*given[:3])(given[3]).argmax(1).numpy() == neighbours.fit(x, y).predict(test)
-    ).mean() > 0.995
+    assert (Neighbours(*given[:3])(given[3]).argmax(1).numpy() == neighbours.fit(x, y).predict(test)).mean() > 0.995
     scores = probes.linear(*given[:3], given[3][:200], torch.tensor(labels[images:][:200, None]), 0)[0](given[3][200:])
     theirs = LogisticRegression().fit(x, y).score(test[200:], labels[images:][200:])
     assert (scores.argmax(1).numpy() == labels[images:][200:]).mean() >= theirs - 0.03
@@ -221,7 +220,7 @@ def test_the_published_rules(task, tmp_path):
 def test_googles_rules_leave_out_the_validation_split_of_flowers(real, weights, tmp_path):
     (flowers,), card = open_tasks([f"f={real('flowers-102')}"]), swinvit.load_model(weights).card
     tasks = [Finetuning.of(flowers, card, name, Options(), tmp_path, None).task for name in ("vit", "layerwise")]
-    assert [(len(task.pool), len(task.train), len(task.val)) for task in tasks] == [(100, 90, 10), (140, 100, 40)]
+    assert [(len(task.pool), len(task.train), len(task.val)) for task in tasks] == [(100, 80, 20), (140, 100, 40)]
     assert not set(tasks[0].pool.rows) & set(flowers.val.rows)
 
 

@@ -13,7 +13,7 @@ import torch
 from scipy.special import betaincinv, ndtri
 from torch import Tensor
 
-from swinvit.data.images.colour import JITTER_DRAWS, THREE_AUGMENT_DRAWS, draw_jitter, draw_three_augment
+from swinvit.data.images import colour
 from swinvit.data.images.normalization import normalize
 from swinvit.data.images.randaugment import DRAWS_PER_OP, GREY, Round, apply_round, draw_rounds, inside, put
 from swinvit.data.randomness import key, uniform
@@ -150,9 +150,11 @@ def draw_augmentation(recipe: Recipe, step: int, positions: range, strength: flo
         choices = draws("randaugment", settings.randaugment_ops * DRAWS_PER_OP)
         rounds = draw_rounds(choices, settings.randaugment * strength, settings.randaugment_policy, size)
     if settings.three_augment:
-        rounds += draw_three_augment(draws("three augment", THREE_AUGMENT_DRAWS))
+        rounds += colour.draw_three_augment(draws("three augment", colour.THREE_AUGMENT_DRAWS))
     if settings.color_jitter:
-        rounds += draw_jitter(draws("jitter", JITTER_DRAWS), settings.color_jitter * strength)
+        rounds += colour.draw_jitter(draws("jitter", colour.JITTER_DRAWS), settings, strength)
+    if settings.grey or settings.blur or settings.solarize:
+        rounds += colour.draw_distortions(draws("distortions", colour.DISTORTION_DRAWS), settings)
     erasing = None
     if settings.erase:
         erasing = draw_erasing(draws("erase", ERASE_DRAWS), settings.erase * strength, size)

@@ -30,10 +30,10 @@ def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bi
     return resized[0].permute(1, 2, 0).numpy()  # [height, width, 3]
 
 
-def _torchvision_extent(least_area: float, draws: list[float], height: int, width: int) -> tuple[int, int]:
+def _torchvision_extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:
     """The area is uniform, as in RandomResizedCrop."""
     for attempt in range(2, CROP_DRAWS - 1, 2):
-        area = height * width * (least_area + (1 - least_area) * draws[attempt])
+        area = height * width * (augment.crop_area + (augment.max_crop_area - augment.crop_area) * draws[attempt])
         aspect = MAX_ASPECT ** (2 * draws[attempt + 1] - 1)
         tall = round(math.sqrt(area / aspect))
         wide = round(math.sqrt(area * aspect))
@@ -57,7 +57,7 @@ def _tensorflow_extent(least_area: float, draws: list[float], height: int, width
 
 def _extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:
     if augment.crop == "area":
-        return _torchvision_extent(augment.crop_area, draws, height, width)
+        return _torchvision_extent(augment, draws, height, width)
     if augment.crop == "inception":
         return _tensorflow_extent(augment.crop_area, draws, height, width)
     if augment.crop == "square":

@@ -131,6 +131,18 @@ def sharpness(images: Tensor, factor: Tensor) -> Tensor:
     return _to_bytes(x)
 
 
+def hue(images: Tensor, turn: Tensor) -> Tensor:
+    """Turns it by that fraction of the circle, and keeps HSV's saturation and value."""
+    x = images.float()
+    red, green, blue = x.split(1, dim=1)
+    value = x.amax(1, keepdim=True)
+    chroma = value - x.amin(1, keepdim=True)
+    unless_red = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(value == red, green - blue, unless_red) / chroma.clamp(min=1)
+    phase = (sixths + 6 * turn + torch.arange(5, 0, -2, device=x.device).view(3, 1, 1)) % 6
+    return _to_bytes(value + 0.5 - chroma * torch.minimum(phase, 4 - phase).clamp_(0, 1))
+
+
 def _blur(images: Tensor, sigma: Tensor, axis: int) -> Tensor:
     """A Gaussian along one axis, beyond whose ends the last pixel repeats."""
     offsets = torch.arange(-BLUR_REACH, BLUR_REACH + 1, device=images.device)
@@ -216,7 +228,7 @@ PIXEL_OPS: dict[str, Operation] = {
     )
 }
 WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
-ALL_PIXEL_OPS = PIXEL_OPS | {op.__name__: op for op in (blur_x, blur_y)}
+ALL_PIXEL_OPS = PIXEL_OPS | {op.__name__: op for op in (hue, blur_x, blur_y)}
 OPS = {"timm": np.array([*PIXEL_OPS, *WARPS]), "big_vision": np.array([*PIXEL_OPS, *WARPS, "cutout"])}
 
 

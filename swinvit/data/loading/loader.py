@@ -169,15 +169,19 @@ def load_steps(
 
 
 def _decode_for_evaluation(
-    reader: Reader, rows: np.ndarray, stretches: list[range], inputs: Preprocessing, ring: PixelRing
+    reader: Reader, rows: np.ndarray, stretches: list[range], inputs: Preprocessing, ring: PixelRing, blanks_bad: bool
 ) -> Iterator[None]:
     """A stretch is this worker's indices into `rows` for one round."""
     for stretch in stretches:
         for index, image in zip(stretch, reader.read(rows[stretch.start : stretch.stop])):
             batch, position = divmod(index, ring.images)
+            place = ring.batch(batch, inputs.size).numpy()[position]
             try:
-                ring.batch(batch, inputs.size).numpy()[position] = evaluation_crop(image, inputs)
+                place[:] = evaluation_crop(image, inputs)
             except BadImage as error:
+                if blanks_bad:
+                    place[:] = 0
+                    continue
                 raise UserError(
                     f"Cannot decode {reader.dataset.where(rows[index])}: {error}. A score without it would not be "
                     "comparable. `swinvit audit` lists all such images."
@@ -186,7 +190,13 @@ def _decode_for_evaluation(
 
 
 def load_rows(
-    reader: Reader, rows: np.ndarray, inputs: Preprocessing, batch_size: int, workers: int, device: torch.device
+    reader: Reader,
+    rows: np.ndarray,
+    inputs: Preprocessing,
+    batch_size: int,
+    workers: int,
+    device: torch.device,
+    blanks_bad: bool = False,
 ) -> Iterator[Tensor]:
     """Yields each row once, in order, normalised, with no padding."""
     if not len(rows):
@@ -198,7 +208,9 @@ def load_rows(
     ring = PixelRing(batches_a_round, batch_size, inputs.size)
     all_rounds = list(_cut(range(len(rows)), batches_a_round * batch_size))
     by_worker = zip(*(split_evenly(of_round, count) for of_round in all_rounds))
-    producers = [partial(_decode_for_evaluation, reader, rows, list(each), inputs, ring) for each in by_worker]
+    producers = [
+        partial(_decode_for_evaluation, reader, rows, list(each), inputs, ring, blanks_bad) for each in by_worker
+    ]
     with closing(ring), closing(in_rounds(producers, in_process=not workers)) as rounds:
         for of_round, _ in zip(all_rounds, rounds):
             for batch in _cut(of_round, batch_size):
