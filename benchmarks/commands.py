@@ -24,6 +24,8 @@ COMMANDS = [
     "status run",
     "evaluate run packed",
     "transfer run --task t=packed --protocol fewshot --protocol linear --out run/transfer/t",
+    "predict run images.csv --out labels.csv",
+    "embed run images.csv --out features --patches",
     "export run export",
     "inspect run --images packed --out inspect",
     "report run --out report.html",

@@ -7,12 +7,12 @@ import torch
 from common import batch_of, best_of, show_rates
 
 import swinvit
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.models.card import Card
 from swinvit.models.formats import timm_format
 from swinvit.parallel.graphs import with_micro_batch
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.building import build_objective
 from swinvit.train.engine import Engine
 from swinvit.train.preparing import Prepared

@@ -28,13 +28,13 @@ from safetensors.torch import save_file
 
 from swinvit import load_recipe
 from swinvit.data.corpus import open_corpus
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.files import write_json
 from swinvit.models.card import Card
 from swinvit.models.formats import timm_format
 from swinvit.parallel.inference import Runner, accuracy
 from swinvit.parallel.ranks import join
 from swinvit.partials import remove
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.report.plots import log_axis
 from swinvit.train.building import build_objective
 from swinvit.train.launch import run_recipe

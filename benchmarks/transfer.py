@@ -62,7 +62,9 @@ def fewshot(*all_weights):
         tasks = [f"{name}={DATA / name}" for name in ("cifar10", "eurosat")]
         show(
             Path(weights).name,
-            Transfer(weights, tasks, OUT / Path(weights).name, Options(shots=[10], seeds=10)).run(["fewshot"]),
+            Transfer(weights, tasks, OUT / Path(weights).name, Options(shots=[10], seeds=10)).run(
+                ["fewshot_big_vision"]
+            ),
         )
 
 

@@ -75,7 +75,7 @@ def continued():
 def our_rate(name, settings):
     folder = OUT / f"speed-{name}-{time.time_ns()}"
     settings = [*settings, f"data.train={DATA}/cifar10/train", f"train.steps={2 * STEPS}", f"run.log_every={STEPS}"]
-    swinvit.pretrain(name, [*settings, "optim.name=adamw", "run.val_every=0", f"run.dir={folder}"])
+    swinvit.pretrain(name, [*settings, "optim.name=adamw", "optim.lr=1e-3", "run.val_every=0", f"run.dir={folder}"])
     return series(folder, "images_per_s")[2 * STEPS]
 
 
@@ -152,10 +152,14 @@ def speed():
     on_one_core()
     torch.set_num_threads(1)
     like_theirs = ["model.pool=token", "model.positions=sinusoidal"]
-    all_views = ["dino.local_views=4", "dino.blur=[1,0.1,0.5]", "dino.solarize=0.2"]
+    all_views = ["dino.local_views=4", "dino.blur=[1,0.1,0.5]", "dino.solarize=0.2", "dino.prototypes=512"]
+    all_views += ["data.image_size=32", "ramp.stages=[]", "augment.crop_area=0.32", "augment.jitter_chance=0.8"]
+    all_views += ["augment.grey=0.2"]
     for name, settings, peer in (("tiny_vit_mae", [], lightly_mae), ("tiny_vit_dino", all_views, lightly_dino)):
-        ours, theirs = our_rate(name, [*like_theirs, *settings]), peer()
-        print(f"{name}: swinvit {ours:.0f} images/s, lightly {theirs:.0f}, ratio {ours / theirs:.2f}", flush=True)
+        ours, plain = (our_rate(name, [*like_theirs, *settings, f"train.onednn={used}"]) for used in (True, False))
+        theirs = peer()
+        rates = f"swinvit {ours:.0f}, without oneDNN {plain:.0f}, lightly {theirs:.0f}"
+        print(f"{name}, images/s: {rates}, ratios {ours / theirs:.2f} and {plain / theirs:.2f}", flush=True)
 
 
 if __name__ == "__main__":

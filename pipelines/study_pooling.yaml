@@ -13,6 +13,6 @@ stages:
     command: pretrain {recipe} data.train={data} run.dir={out}/{point} run.val_every=0 {settings}
   transfer:
     each: true
-    command: transfer {out}/{point} --task={task} --shots 10 --seeds 10 --out {out}/{point}/transfer/final
+    command: transfer {out}/{point} --task={task} --protocol fewshot_big_vision --shots 10 --seeds 10 --out {out}/{point}/transfer/final
   report:
     command: report {out}/{point} --out {out}/report.html

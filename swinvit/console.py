@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 T = TypeVar("T")
 BAR_REFRESH_SECONDS = 0.1
@@ -31,6 +31,8 @@ def duration(seconds: float) -> str:
 
 
 class Progress:
+    _showing: ClassVar[list["Progress"]] = []  # those with a bar. Only the innermost is drawn
+
     def __init__(self, title: str, total: int, done: int = 0) -> None:
         self.title = title
         self.total = total
@@ -50,12 +52,19 @@ class Progress:
 
     def __enter__(self) -> Self:
         if self.bar:
-            self.bar.start()
+            self._switch(to=[*self._showing, self])
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.bar:
-            self.bar.stop()
+            self._switch(to=[each for each in self._showing if each is not self])
+
+    def _switch(self, to: list["Progress"]) -> None:
+        if self._showing and (old := self._showing[-1].bar):
+            old.stop()
+        self._showing[:] = to
+        if to and (new := to[-1].bar):
+            new.start()
 
     def advance(self, count: int = 1, quiet: bool = False) -> None:
         self.done += count

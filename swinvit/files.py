@@ -3,7 +3,6 @@
 import csv
 import errno
 import fcntl
-import io
 import json
 import os
 import shutil
@@ -94,15 +93,14 @@ def write_json(path: Path, value: object) -> None:
 
 def write_csv(path: Path, rows: Iterable[Iterable[object]]) -> None:
     """An apostrophe goes before text that a spreadsheet would run as a formula."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for row in rows:
-        cells = []
-        for cell in row:
-            is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
-            cells.append(f"'{cell}" if is_formula else cell)
-        writer.writerow(cells)
-    write_text(path, text.getvalue())
+    with atomic(path) as partial, partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for row in rows:
+            cells = []
+            for cell in row:
+                is_formula = isinstance(cell, str) and cell.startswith(_FORMULA_STARTS)
+                cells.append(f"'{cell}" if is_formula else cell)
+            writer.writerow(cells)
 
 
 def read_json(path: Path, version: int | None = None) -> Any:

@@ -20,11 +20,11 @@ import swinvit
 from gpu.setting import DEVICE, GPU, metrics_of
 from gpu.turns import compile_our_blocks, wait_for_turn, wait_once_compiled
 from swinvit.data.corpus import open_corpus
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.optim.schedule import learning_rate
 from swinvit.parallel.inference import Runner, accuracy
 from swinvit.parallel.ranks import join
 from swinvit.processes import usable_cores
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.train.building import build_objective
 from swinvit.train.launch import run_recipe
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from swinvit.cli import checking, data, evaluation, training
+from swinvit.cli import checking, data, evaluation, labelling, training
 from swinvit.cli.parsing import parse_command
 from swinvit.console import say
 from swinvit.disks import explain
@@ -25,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (data, training, evaluation, checking):
+for module in (data, training, evaluation, labelling, checking):
     app.add_typer(module.commands)
 
 

@@ -1,6 +1,7 @@
 """evaluate, transfer, export, inspect and report."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,20 +77,20 @@ def evaluate(
 
 
 def _results_table(entries: list[dict[str, Any]]) -> list[str]:
-    from swinvit.report.table import percent
-    from swinvit.runs.due import setting_of
+    from swinvit.runs.results import Result
 
-    has_clean_column = any(entry["clean"] for entry in entries)
+    results = [Result.of(entry) for entry in entries]
+    has_clean_column = any(result.clean for result in results)
     rows = []
-    for entry in entries:
-        row = {name: entry[name] for name in ("task", "protocol", "setting", "metric", "n")}
-        row["setting"] = setting_of(entry)
-        row["accuracy (%)"] = percent(entry)
+    for result in results:
+        line, clean = result.line, result.clean
+        row = {"task": line.task, "protocol": line.protocol, "setting": line.setting, "metric": line.metric}
+        row |= {"size": str(result.size or ""), "n": f"{result.score.n:,}", "accuracy (%)": result.score.percent()}
         if has_clean_column:
-            clean = entry["clean"]
-            row["clean (%)"] = f"{percent(clean)} on {clean['n']:,}" if clean else "not checked"
+            row["clean (%)"] = f"{clean.percent()} on {clean.n:,}" if clean else "not checked"
         rows.append(row)
-    return table(rows)
+    has_spreads = any(result.score.std for result in results)
+    return table(rows) + (["± is one standard deviation over the evaluation's seeds."] if has_spreads else [])
 
 
 @commands.command()
@@ -100,11 +101,12 @@ def transfer(
     ],
     out: Out,
     protocol: Annotated[
-        list[str] | None, typer.Option(help="fewshot (the default), knn, linear, finetune or vtab.")
+        list[str] | None, typer.Option(help="fewshot (the default), fewshot_big_vision, knn, linear, finetune or vtab.")
     ] = None,
     rule: Annotated[
-        str, typer.Option(help="The fine-tuning: vit, bit or layerwise; for ImageNet also vit512, swin or mae.")
-    ] = "vit",
+        str | None, typer.Option(help="vit (the default), bit or layerwise; for ImageNet also vit512, swin or mae.")
+    ] = None,
+    size: Annotated[int | None, typer.Option(help="For frozen features, in place of the weights' input size.")] = None,
     seeds: Annotated[int | None, typer.Option(help="3 on frozen features and 1 for fine-tuning, if not given.")] = None,
     shots: Annotated[list[int] | None, typer.Option(help="In place of 1, 5, 10 and 25.")] = None,
     lr: Annotated[list[float] | None, typer.Option(help="In place of the fine-tuning rule's grid.")] = None,
@@ -129,6 +131,7 @@ def transfer(
     given = {
         "rule": rule,
         "seeds": seeds,
+        "size": size,
         "shots": shots,
         "lr": lr,
         "set": overrides,
@@ -139,6 +142,8 @@ def transfer(
         "model": model,
     }
     options = options_from(given, "Option")
+    if unfollowed := options.unfollowed(protocols):
+        raise UserError(unfollowed)
     trained = [name for name in protocols if name not in FROZEN]
     signals = catch_stop_signals() if trained else None
     on_ranks(procs)
@@ -212,14 +217,16 @@ def stage(
 def export(
     weights: Weights,
     out: Path,
-    library: Annotated[Literal["timm", "transformers"], typer.Option("--format")] = "timm",
+    library: Annotated[Literal["timm", "transformers", "onnx"], typer.Option("--format")] = "timm",
     backbone: Annotated[bool, typer.Option("--backbone", help="Leave out the head and any pre-logits layer.")] = False,
+    model: OwnModel = None,
     ema: Ema = False,
 ) -> None:
-    """Write a folder that timm or transformers loads by itself."""
+    """Write a folder for timm, transformers or ONNX, with a model card."""
     from swinvit.models.formats.export import export
+    from swinvit.report.model_card import model_card
 
-    export(weights, out, library, backbone, ema)
+    export(weights, out, library, backbone, ema, model, partial(model_card, library=library, name=out.absolute().name))
     print(out)
 
 

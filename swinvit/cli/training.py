@@ -2,7 +2,7 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -142,3 +142,15 @@ def init(folder: Annotated[Path, typer.Argument(help="Where they go.")] = Path()
         f"Copied {copied} files to {folder.absolute()}"
         + (f", and left {kept} that were there as they are." if kept else ".")
     )
+
+
+@commands.command()
+def track(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    tracker: Annotated[Literal["wandb", "mlflow"], typer.Argument()],
+    follow_from: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Send a run's logged values to a tracker that lacks them, as after an outage."""
+    from swinvit.runs.trackers import send_run
+
+    send_run(run, tracker, follow_from)

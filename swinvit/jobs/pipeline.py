@@ -28,6 +28,8 @@ COMMANDS = (
     "transfer",
     "transfer-due",
     "evaluate",
+    "predict",
+    "embed",
     "export",
     "inspect",
     "report",
@@ -102,21 +104,36 @@ def _grid_points(grid: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(grid, values)) for values in product(*grid.values())]
 
 
+def _with_given_values(sweep: Sweep, assignments: Sequence[str]) -> tuple[Sweep, list[str]]:
+    """An assignment to a key of the grid replaces that key's values. Returns the other assignments too."""
+    if not isinstance(sweep, dict):
+        return sweep, list(assignments)
+    given: dict[str, list[Any]] = {}
+    others = []
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if equals and key in sweep:
+            given.setdefault(key, []).append(value)
+        else:
+            others.append(assignment)
+    return sweep | given, others
+
+
 def _override(key: str, value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value)
     return f"{key}={text}"
 
 
-def _points(sweep: Sweep) -> dict[str, list[str]]:
-    """Returns each point's overrides by its name. A point without a `name` is called by its values."""
+def _points(sweep: Sweep) -> dict[str, dict[str, Any]]:
+    """Returns each point's values by its name. A point without a `name` is called by its values."""
     listed = _grid_points(sweep) if isinstance(sweep, dict) else sweep
     points = {}
     for point in listed:
-        title = point.get("name") or "-".join(map(str, point.values()))
+        title = point.get("name") or "-".join(str(value).removesuffix(".yaml") for value in point.values())
         name = re.sub(r"[^\w.+-]+", "_", str(title))
         if name in points:
             raise UserError(f"Two points of the sweep are called {name}. Give each a `name`.")
-        points[name] = [_override(key, value) for key, value in point.items() if key != "name"]
+        points[name] = {key: value for key, value in point.items() if key != "name"}
     return points
 
 
@@ -132,10 +149,16 @@ def _variables(pipeline: _Pipeline, assignments: Sequence[str], path: Path) -> V
     return {**defaults, **given}
 
 
-def _at_point(variables: Variables, points: dict[str, list[str]], point: str | None) -> Variables:
-    """Adds {point} and the point's overrides. For a stage that runs once, {point} is the list of all of them."""
-    settings = [*_words(variables["settings"]), *points.get(point or "", [])]
-    return {**variables, "point": list(points) if point is None else point, "settings": settings}
+def _at_point(variables: Variables, points: dict[str, dict[str, Any]], point: str | None) -> Variables:
+    """Adds {point} and its values: recipe keys as overrides, and other names as variables.
+
+    For a stage that runs once, {point} is the list of all points.
+    """
+    values = points.get(point or "", {})
+    overrides = [_override(key, value) for key, value in values.items() if "." in key]
+    own = {key: value if isinstance(value, list) else str(value) for key, value in values.items() if "." not in key}
+    settings = [*_words(variables["settings"]), *overrides]
+    return {**variables, **own, "point": list(points) if point is None else point, "settings": settings}
 
 
 def _awaited_at(point: str | None, awaited: list[_Copies]) -> list[str]:
@@ -155,8 +178,14 @@ def load_pipeline(name: str, assignments: Sequence[str], parse: Parser) -> tuple
         pipeline = _Pipeline.model_validate(read_mapping(path))
     except ValidationError as error:
         raise UserError(f"{path}: {explain(error, depth=3)}") from None
+    sweep, assignments = _with_given_values(pipeline.sweep, assignments)
     variables = _variables(pipeline, assignments, path)
-    points = _points(pipeline.sweep)
+    points = _points(sweep)
+    used = {name for stage in pipeline.stages.values() for name in _VARIABLE.findall(str(stage.command))}
+    if unused := [name for values in points.values() for name in values if "." not in name and name not in used]:
+        raise UserError(
+            f"{path} sweeps over {unused[0]}, which is no recipe key. Use it in a command as {{{unused[0]}}}."
+        )
     out = Path(_fill(["{out}"], variables, path)[0])
 
     stages = []

@@ -15,6 +15,7 @@ from swinvit.processes import StopSignals
 from swinvit.recipe.loading import load_recipe, with_overrides
 from swinvit.recipe.schema import Recipe
 from swinvit.runs.folder import RunFolder
+from swinvit.runs.tracking import require_installed
 from swinvit.train.launch import Outcome, run_recipe
 from swinvit.train.place import Hooks
 
@@ -27,6 +28,7 @@ def _draw_figures(model: Encoder, corpus: Corpus, board: SummaryWriter | None, s
 
 def run_pretraining(recipe: Recipe, signals: StopSignals) -> Outcome:
     refuse_output_inside_container(RunFolder.of(recipe).path)
+    require_installed(recipe.run.trackers)
     # The tasks' data is looked at once a start, since listing a large task would hold up training.
     versions = join().on_leader(lambda: check_tasks(recipe))
     hooks = Hooks(draw_figures=_draw_figures)

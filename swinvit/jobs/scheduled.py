@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Literal, TypedDict
 
 from swinvit.console import say, warn
+from swinvit.environment import own_environment
 from swinvit.errors import UserError
 from swinvit.files import read_json, write_json
 from swinvit.jobs import slurm
@@ -64,7 +65,9 @@ def check_tasks(recipe: Recipe) -> Versions:
     """Finds a mistake before the run, and not in a job five epochs into it. Returns the tasks' versions."""
     if recipe.transfer.tasks and (recipe.model.name or "").startswith("__main__:"):
         raise UserError("An evaluation job cannot load a model from your script or notebook. Name it as file.py:Name.")
-    options_of(recipe.transfer)
+    unfollowed = options_of(recipe.transfer).unfollowed([*recipe.transfer.protocols, *recipe.transfer.final])
+    if unfollowed and recipe.transfer.tasks:
+        warn(f"transfer.options: {unfollowed}")  # a recipe may have inherited it
     return versions_of(recipe.transfer)
 
 
@@ -118,7 +121,7 @@ def _start_process(arguments: list[str], log_path: Path, cwd: Path) -> _Claim:
     log_path.parent.mkdir(parents=True, exist_ok=True)
     with log_path.open("a") as log:
         # It shares the cores with training, which two sets of spinning OpenMP threads can slow twentyfold.
-        variables = slurm.own_environment() | {"OMP_WAIT_POLICY": "PASSIVE"}
+        variables = own_environment() | {"OMP_WAIT_POLICY": "PASSIVE"}
         command = [sys.executable, "-m", "swinvit", *arguments]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, cwd=cwd, start_new_session=True

@@ -13,7 +13,7 @@ from swinvit.jobs.scheduled import FROZEN_GROUP, group_of, options_of, task_spec
 from swinvit.partials import remove, scratch_folder
 from swinvit.processes import ArrayTask, StopSignals
 from swinvit.runs import checkpoints
-from swinvit.runs.due import Due, model_code_of, request_of, transfer_folder
+from swinvit.runs.due import Due, model_code_of, request_of, setting_of, transfer_folder
 
 
 def _to_tensorboard(run: Path, step: int, protocol: str, entries: list[dict[str, Any]]) -> None:
@@ -25,7 +25,7 @@ def _to_tensorboard(run: Path, step: int, protocol: str, entries: list[dict[str,
     with scratch_folder(run) as scratch:
         with SummaryWriter(str(scratch)) as writer:
             for entry in entries:
-                tag = f"transfer/{entry['task']}/{protocol} {entry['setting']}".strip()
+                tag = f"transfer/{entry['task']}/{protocol} {setting_of(entry)}".strip()
                 writer.add_scalar(tag, entry["mean"], step)
         written = next(scratch.iterdir())
         written.replace(board / f"events.out.tfevents.{step:010d}.{protocol}")

@@ -1,10 +1,12 @@
 """Carrying weights over to another resolution, window or set of classes."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from swinvit.console import warn
+from swinvit.data.classes import read_classes
 from swinvit.data.synsets import imagenet_synsets
 from swinvit.errors import UserError
 from swinvit.models.card import Card
@@ -20,6 +22,17 @@ def head_classes(card: Card) -> list[str] | None:
     if card.classes and not card.classes[0].startswith("tench"):
         return card.classes
     return imagenet_synsets(card.config.num_classes) or card.classes
+
+
+def names_of_head(card: Card, listed: Path | None, otherwise: list[str] | None) -> list[str]:
+    """Those of the user's list, or else the given ones, the card's, or the rows' numbers."""
+    count = card.config.num_classes
+    if not count:
+        raise UserError("These weights have no classifier. Use `swinvit transfer` or `swinvit embed`.")
+    classes = read_classes(listed) if listed else otherwise or head_classes(card)
+    if classes and len(classes) != count:
+        raise UserError(f"{listed} lists {len(classes)} classes, and the weights have {count}. Give their own list.")
+    return classes or [str(label) for label in range(count)]
 
 
 def _copy_rows_by_name(old: State, new: State, old_classes: list[str], classes: list[str]) -> None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.files import digest
 from swinvit.models.config import EncoderConfig
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs.provenance import Origin
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.errors import UserError, nearest
 from swinvit.models.baseline import Baseline, BaselineConfig
 from swinvit.models.card import Card
@@ -13,7 +14,6 @@ from swinvit.models.swin import Swin, SwinConfig
 from swinvit.models.swin_v2 import SwinV2, SwinV2Config
 from swinvit.models.vit import ViT
 from swinvit.models.vit_config import ViTConfig
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs.provenance import Origin
 
 # A new family is one file, and one line here.

@@ -32,7 +32,7 @@ class AttentionPool(nn.Module):
         self.mlp = Mlp(config.dim, config.mlp_ratio)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.attn(self.latent.expand(len(tokens), -1, -1), tokens)[:, 0]  # [B, dim]
+        x = self.attn(self.latent.expand(tokens.shape[0], -1, -1), tokens)[:, 0]  # [B, dim]
         return x + self.mlp(self.norm(x))
 
 
@@ -127,7 +127,8 @@ class ViT(Encoder):
         if drops.patches is not None:
             x = x.gather(1, drops.patches[..., None].expand(-1, -1, x.shape[-1]))
         if self.prefix:
-            x = torch.cat([*(token.to(x.dtype).expand(len(x), -1, -1) for token in self._prefix_tokens()), x], dim=1)
+            count = x.shape[0]  # `len` would fix the batch size of an exported graph
+            x = torch.cat([*(token.to(x.dtype).expand(count, -1, -1) for token in self._prefix_tokens()), x], dim=1)
         return self.pos_drop(x)
 
     def _rotation(self, images: Tensor, drops: Drops) -> Tensor:

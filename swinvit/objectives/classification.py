@@ -75,6 +75,9 @@ class Sigmoid(Softmax):
     targets = Targets.EVERY_LABEL
     loss = staticmethod(sigmoid_loss)
 
+    def validation_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return sigmoid_loss(logits, Labels(labels.clamp(min=0), (labels >= 0).float()), smoothing=0.0)
+
 
 def _rows_of(teacher: Teacher, classes: list[str]) -> np.ndarray:
     """Of its head, for the data's classes."""

@@ -18,7 +18,7 @@ from swinvit.models.encoder import Drops, Encoder
 from swinvit.models.layers import autocast_off
 from swinvit.objectives.neighbours import Neighbours
 from swinvit.objectives.teacher import FORWARD_SHARE, Teacher
-from swinvit.parallel.inference import Runner, accuracy_of, hits
+from swinvit.parallel.inference import Runner, accuracy_of
 from swinvit.parallel.ranks import Ranks
 from swinvit.recipe.schema import Recipe
 from swinvit.runs.log import Figures
@@ -104,8 +104,15 @@ class Objective(nn.Module):
             return {}
         if not corpus.classes:
             return self._neighbour_accuracy(corpus, runner)
-        right = [hits(runner.predict(self.model, split).top, split.labels) for split in corpus.validation]
-        return dict(accuracy_of(np.concatenate(right)))
+        right, losses = zip(
+            *(runner.validate(self.model, split, self.validation_losses) for split in corpus.validation)
+        )
+        return {**accuracy_of(np.concatenate(right)), "loss": float(np.concatenate(losses).mean(dtype=np.float64))}
+
+    def validation_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The cross-entropy, without smoothing. `labels` are [B, most labels], padded with -1."""
+        is_label = labels >= 0
+        return -(logits.log_softmax(1).gather(1, labels.clamp(min=0)) * is_label).sum(1) / is_label.sum(1)
 
     def _neighbour_accuracy(self, corpus: Corpus, runner: Runner) -> Figures:
         """Each validation image is classified by the others, since those for training have no labels."""

@@ -74,7 +74,8 @@ class Distillation(Objective):
         model, rows = self.teacher.model, corpus.kept_rows()
         if 4 * len(corpus.mixture) * model.feature_dim > MAX_STORED_BYTES:
             raise UserError(f"The features of {len(corpus.mixture):,} images are too many. Set distill.stored=false.")
-        runner = replace(runner, inputs=replace(self.teacher.inputs, crop=1.0, squash=True), blanks_bad_images=True)
+        whole_images = replace(self.teacher.inputs, crop=1.0, squash=True)
+        runner = replace(runner, inputs=whole_images, on_bad=lambda _: None)  # training replaces and reports them
         features = np.zeros((len(corpus.mixture), model.feature_dim), np.float32)
         for component, places, own_rows in corpus.mixture.by_component(rows):
             features[rows[places]] = runner.apply(model.features, component.reader, own_rows)

@@ -52,7 +52,7 @@ def shares(recipe: Recipe, world: int) -> list[range]:
             lacking = f"a group of train.group_size={recipe.train.group_size}"
         raise UserError(
             f"train.batch_size={recipe.train.batch_size} leaves some of the {world} ranks without "
-            f"{lacking}. Raise it, or use fewer ranks."
+            f"{lacking}. Raise it, or use fewer ranks, which in `plan` is --gpus."
         )
     return parts
 

@@ -73,7 +73,7 @@ Positive = Annotated[float, Field(gt=0)]
 Count = Annotated[int, Field(ge=0)]
 ValueRange = Annotated[tuple[float, float], AfterValidator(_check_rises)]
 Address = str | list[str]
-Protocol = Literal["fewshot", "knn", "linear", "finetune", "vtab"]
+Protocol = Literal["fewshot", "fewshot_big_vision", "knn", "linear", "finetune", "vtab"]
 
 
 def to_steps(duration: int | str, steps_per_epoch: int, total_steps: int) -> int:
@@ -443,7 +443,7 @@ class Dino(Section):
     temperature_warmup: Duration = "30%"
     """That rise has this duration."""
     centring: Literal["logits", "probabilities"] = "logits"
-    """The teacher's output is corrected by the moving average of these. `probabilities` keeps more prototypes in use."""
+    """The teacher's output is corrected by the moving average of these. `probabilities` keeps more prototypes used."""
     frozen_prototypes: Duration = "1%"
     """The prototypes stay as they are for this long."""
     head_warmup: Duration = 0
@@ -471,6 +471,8 @@ class Run(Section):
     """The run is kept in this folder, or in `runs/<recipe>` if unset."""
     log_every: PositiveInt = 50
     """A line is logged after every so many steps."""
+    trackers: list[Literal["wandb", "mlflow"]] = []
+    """The logged values also go to these, as in `[wandb, mlflow]`. Each needs the extra of its name."""
     val_every: Duration = "1 epoch"
     """This duration passes between validations. With 0, the run validates only at its end."""
     checkpoint_every: Count = 5000
@@ -560,7 +562,10 @@ class Recipe(Section):
             raise ValueError("mixup and CutMix work on pairs of images, so train.micro_batch_size must be even")
         group = self.train.group_size
         if self.train.batch_size % group or (micro != "auto" and micro % group):
-            raise ValueError("train.batch_size and train.micro_batch_size must be multiples of train.group_size")
+            raise ValueError(
+                f"train.batch_size and train.micro_batch_size must be multiples of train.group_size={group}. "
+                "For a small batch, lower that"
+            )
         if self.augment.crop_area > self.augment.max_crop_area:
             raise ValueError("augment.crop_area must not exceed augment.max_crop_area")
         if self.optim.final_weight_decay and not self.optim.weight_decay:

@@ -7,10 +7,11 @@ from pathlib import Path
 from swinvit.errors import UserError
 from swinvit.files import write_csv, write_text
 from swinvit.outputs import Format, Output
-from swinvit.report import table
 from swinvit.report.exports import csv_rows, latex
 from swinvit.report.html import data_url, has_title, pictures_in, png, write_page
-from swinvit.report.plots import figures, varied_settings
+from swinvit.report.plots import figures
+from swinvit.report.reading import read_runs
+from swinvit.report.table import Column, columns_of, lines_of, varied_settings
 
 TITLE = "Transfer results"
 PLOTS = ("setting", "compute", "steps", "validation")
@@ -36,26 +37,25 @@ def write_report(paths: Sequence[Path], out: Path) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is the page itself. End its name in .html.")
     output = _output(out)
-    runs = table.read_runs(paths)
+    columns = columns_of(read_runs(paths))
     with output.replacing() as new:
-        _write_files(runs, new / out.name)
+        _write_files(columns, new / out.name)
 
 
-def _write_files(runs: Sequence[table.Run], out: Path) -> None:
+def _write_files(columns: Sequence[Column], out: Path) -> None:
     plots = []
-    for name, caption, figure in figures(runs):
+    for name, caption, figure in figures(columns):
         picture = png(figure)
         out.with_name(f"{out.stem}-{name}.png").write_bytes(picture)
         plots.append((caption, data_url(picture)))
-    write_csv(out.with_suffix(".csv"), csv_rows(runs))
-    write_text(out.with_suffix(".tex"), latex(runs))
+    write_csv(out.with_suffix(".csv"), csv_rows(columns))
+    write_text(out.with_suffix(".tex"), latex(columns))
     write_page(
         out,
         "results.html",
         title=TITLE,
-        runs=runs,
-        lines=table.lines_of(runs),
+        columns=columns,
+        lines=lines_of(columns),
         plots=plots,
-        varied=varied_settings(runs),
-        percent=table.percent,
+        varied=varied_settings(columns),
     )

@@ -1,166 +1,155 @@
-"""Gathering runs' transfer results into the table that the page, the CSV file and the LaTeX file all show."""
+"""The table that the page, the CSV and the LaTeX all show. Runs that differ only in their seed share a column."""
 
+import os
+import re
 import statistics
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import product
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-from swinvit.errors import UserError
-from swinvit.files import read_records
-from swinvit.report.gathering import Entry, results_by_weights
-from swinvit.runs import checkpoints
-from swinvit.runs.due import Due, setting_of
-from swinvit.runs.identity import training_settings
-from swinvit.runs.provenance import Origin
-from swinvit.transfer.names import VTAB, VTAB_GROUPS, canonical
-from swinvit.transfer.spread import spread
+from swinvit.report.reading import Run
+from swinvit.runs.results import Line, Result, Score
+from swinvit.transfer.spread import deviation
+
+SEED = "train.seed"
+_SEED_AT_THE_END = re.compile(r"(^|[\W_]+)((train\.)?seed|s)?[\W_]*\d*$")
 
 
-class Line(NamedTuple):
-    protocol: str
-    setting: str
-    task: str
+def _pooled(scores: Sequence[Score]) -> Score:
+    means = [score.mean for score in scores]
+    return Score(min(score.n for score in scores), statistics.fmean(means), deviation(means))
+
+
+@dataclass(frozen=True)
+class Cell:
+    results: list[Result]  # one for each of the column's runs that has any
+    runs: int
+    is_missing: bool  # whether a job that should have given one has not
+
+    @property
+    def status(self) -> str:
+        """It is empty where nobody has asked for a result."""
+        if not self.results:
+            return "missing" if self.is_missing else ""
+        return "done" if len(self.results) == self.runs else "partly done"
+
+    def _combined(self, scores: list[Score]) -> Score:
+        return _pooled(scores) if self.runs > 1 else scores[0]
+
+    @property
+    def score(self) -> Score:
+        return self._combined([result.score for result in self.results])
+
+    @property
+    def clean(self) -> Score | None:
+        scores = [result.clean for result in self.results if result.clean]
+        return self._combined(scores) if len(scores) == len(self.results) else None
+
+    @property
+    def leaks(self) -> str:
+        if self.clean is None:
+            return "not checked"
+        return "all clean" if self.clean.n == self.score.n else "some leaked"
+
+    @property
+    def size(self) -> int | None:
+        return self.results[0].size
+
+    @property
+    def seeds(self) -> str:
+        """What the mean and the spread are over."""
+        count = len(self.results)
+        if self.runs > 1:
+            return f"{count} pretraining seeds" if count == self.runs else f"{count} of {self.runs} pretraining seeds"
+        count = self.results[0].seeds
+        return f"{count} evaluation seeds" if count > 1 else "1 seed"
 
 
 @dataclass
-class Run:
-    """A column of the table. `entries` are all its results, each with the `origin` of its weights."""
-
+class Column:
     name: str
-    entries: list[Entry]
-    step: int | None  # the table shows this one
-    origin: Origin
-    settings: dict[str, Any] = field(default_factory=dict)
-    expected: list[tuple[str, str]] = field(default_factory=list)  # (protocol, task) that were scheduled at `step`
-    validation: list[tuple[int, float]] = field(default_factory=list)
+    runs: list[Run]
 
-    def at(self, line: Line) -> Entry | None:
-        """Returns the result on that line; the newest, where the same thing was scored twice."""
-        found = [entry for entry in self.entries if line_of(entry) == line and entry["origin"].step == self.step]
-        return max(found, key=lambda entry: entry["written"], default=None)
+    @property
+    def first(self) -> Run:
+        """It stands for the others in all but the seed."""
+        return self.runs[0]
 
+    def cell(self, line: Line) -> Cell:
+        results = [result for run in self.runs if (result := run.at(line))]
+        return Cell(results, len(self.runs), any(run.lacks(line) for run in self.runs))
 
-def line_of(entry: Entry) -> Line:
-    return Line(entry["protocol"], setting_of(entry), entry["task"])
+    @property
+    def usual_size(self) -> int | None:
+        sizes = Counter(result.size for run in self.runs for result in run.shown)
+        return max(sizes, key=sizes.__getitem__, default=None)
 
+    @property
+    def model(self) -> str:
+        """The architecture's name, or the address of published weights."""
+        weights = self.first.origin.weights or ""
+        name = self.first.settings.get("model.name") or (weights if weights.startswith("hf:") else None)
+        return name or "unknown"
 
-def _real_entry(entry: Entry) -> Entry:
-    """Returns an ImageNet result as the ReaL labels score it."""
-    clean = [seed["clean"] for seed in entry["seeds"] if "real_top1" in seed.get("clean", {})]
-    real = {
-        "task": f"{entry['task']} ReaL",
-        "metric": "real_top1",
-        "clean": spread(clean, "real_top1", "real_n") if clean else None,
-    }
-    return entry | real | spread(entry["seeds"], "real_top1", "real_n")
+    @property
+    def compute(self) -> str:
+        flop = self.first.origin.total_flop
+        return f"{flop:.2e}" if flop else "unknown"
 
+    @property
+    def validation(self) -> Score | None:
+        step = self.first.origin.step
+        scores = [Score(0, top1, None) for run in self.runs for at, top1 in run.validation if at == step]
+        return _pooled(scores) if len(scores) == len(self.runs) else None
 
-def _mean_entry(name: str, members: list[Entry]) -> Entry:
-    """Averages over the tasks for each seed first, so that the spread is that of the mean."""
-    means = []
-    for of_one_seed in zip(*(member["seeds"] for member in members)):
-        images = sum(result["n"] for result in of_one_seed)
-        top1 = statistics.fmean(result["top1"] for result in of_one_seed)
-        means.append({"n": images, "top1": top1})
-    return members[0] | spread(means, "top1") | {"task": name, "clean": None, "splits": {}}
+    def takes(self, run: Run) -> bool:
+        def all_but_the_seed(run: Run) -> list[object]:
+            origin = run.origin
+            return [run.label, run.settings | {SEED: None}, run.identity, origin.step, origin.flop, origin.other_data]
 
-
-def _vtab_means(entries: list[Entry]) -> list[Entry]:
-    """Returns VTAB's means for the weights and settings with which every one of its 19 tasks has run."""
-    by_weights_and_setting: dict[tuple[str, str], dict[str, Entry]] = {}
-    for entry in entries:
-        if entry["protocol"] == "vtab":
-            tasks = by_weights_and_setting.setdefault((entry["origin"].checksum, setting_of(entry)), {})
-            tasks[canonical(entry["task"])] = entry
-    means = []
-    for tasks in by_weights_and_setting.values():
-        if set(VTAB) <= tasks.keys():
-            means.append(_mean_entry("VTAB mean", [tasks[task] for task in VTAB]))
-            for kind, group in VTAB_GROUPS.items():
-                means.append(_mean_entry(f"VTAB {kind}", [tasks[task] for task in group]))
-    return means
+        has_new_seed = all(run.settings.get(SEED) != other.settings.get(SEED) for other in self.runs)
+        return bool(run.settings) and has_new_seed and all_but_the_seed(run) == all_but_the_seed(self.first)
 
 
-def _with_summaries(entries: list[Entry]) -> list[Entry]:
-    real = [_real_entry(entry) for entry in entries if "real_top1" in entry["seeds"][0]]
-    return entries + real + _vtab_means(entries)
+def _shared_name(runs: list[Run]) -> str:
+    """What their names have in common, without the seed's number and what introduces it."""
+    names = [run.name for run in runs]
+    if len(names) == 1:
+        return names[0]
+    start = os.path.commonprefix(names)  # noqa: RUF071
+    end = os.path.commonprefix([name.removeprefix(start)[::-1] for name in names])[::-1]  # noqa: RUF071
+    return (_SEED_AT_THE_END.sub("", start, count=1) + end).strip("-_/. ")
 
 
-def _scheduled(run: Path) -> list[Due]:
-    dues = [Due(run, checkpoint) for checkpoint in checkpoints.list_checkpoints(run)]
-    return [due for due in dues if due.protocols]
-
-
-def _column(name: str, entries: list[Entry], origins: list[Origin]) -> Run:
-    """It shows the last step that has results or should have, so that an older number never covers a failed job."""
-    origin = max([entry["origin"] for entry in entries] + origins, key=lambda origin: origin.step or 0)
-    return Run(name, _with_summaries(entries), origin.step, origin)
-
-
-def _own_column(path: Path, name: str, entries: list[Entry], last_checkpoint: Path) -> Run:
-    scheduled = _scheduled(path)
-    latest = checkpoints.read_manifest(last_checkpoint)
-    origins = [due.manifest.origin for due in scheduled]
-    if not origins and not entries:
-        origins = [latest.origin]
-    run = _column(name, entries, origins)
-    for due in scheduled:
-        if due.step == run.step:
-            run.expected = list(product(due.protocols, due.transfer.tasks))
-    records = read_records(path / "metrics.jsonl")
-    run.validation = [(record["step"], record["val_top1"]) for record in records if "val_top1" in record]
-    run.settings = training_settings(latest.recipe)
-    return run
-
-
-def _read_run(path: Path, name: str) -> list[Run]:
-    """The run's own weights come first. Its moving average, and any other weights, get columns of their own."""
-    by_weights = results_by_weights(path)
-    saved = checkpoints.list_checkpoints(path)
-    if not by_weights and not saved:
-        raise UserError(
-            f"{path} holds neither a run nor a results.json. Give a run folder, or the --out of `transfer`."
-        )
-    columns = [_column(f"{name} ({label})", entries, []) for label, entries in by_weights.items() if label]
-    own_entries = by_weights.get("", [])
-    if saved:
-        return [_own_column(path, name, own_entries, saved[-1]), *columns]
-    if own_entries:
-        return [_column(name, own_entries, []), *columns]
+def columns_of(runs: Sequence[Run]) -> list[Column]:
+    columns: list[Column] = []
+    for run in runs:
+        if taker := next((column for column in columns if column.takes(run)), None):
+            taker.runs.append(run)
+        else:
+            columns.append(Column("", [run]))
+    uses = Counter((_shared_name(column.runs), column.first.label) for column in columns)
+    for column in columns:
+        name, label = _shared_name(column.runs), column.first.label
+        if not name or uses[name, label] > 1:
+            name = " + ".join(run.name for run in column.runs)
+        column.name = f"{name} ({label})" if label else name
     return columns
 
 
-def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """Each run is called by as much of its path as tells it from the others."""
-    paths = list(dict.fromkeys(path.absolute() for path in paths))
-    depth = 1
-    while len({path.parts[-depth:] for path in paths}) < len(paths):
-        depth += 1
-    runs = []
-    for path in paths:
-        runs += _read_run(path, name="/".join(path.parts[-depth:]))
-    return runs
-
-
-def lines_of(runs: Sequence[Run]) -> list[Line]:
+def lines_of(columns: Sequence[Column]) -> list[Line]:
     """Returns the lines that have a result or should have one, grouped by protocol and setting."""
-    lines = []
-    for run in runs:
-        lines += [line_of(entry) for entry in run.entries]
+    runs = [run for column in columns for run in column.runs]
+    lines = [result.line for run in runs for result in run.results]
     scored = {(line.protocol, line.task) for line in lines}
     for run in runs:
         lines += [Line(protocol, "", task) for protocol, task in run.expected if (protocol, task) not in scored]
     lines = list(dict.fromkeys(lines))
-    groups = list(dict.fromkeys((line.protocol, line.setting) for line in lines))
-    return sorted(lines, key=lambda line: groups.index((line.protocol, line.setting)))
+    methods = list(dict.fromkeys(line.method for line in lines))
+    return sorted(lines, key=lambda line: methods.index(line.method))
 
 
-def percent(figures: Entry | None, plus_minus: str = " ± ") -> str:
-    if figures is None:
-        return "missing"
-    mean = f"{100 * figures['mean']:.2f}"
-    if figures["std"] is None:
-        return mean
-    return f"{mean}{plus_minus}{100 * figures['std']:.2f}"
+def varied_settings(columns: Sequence[Column]) -> list[str]:
+    known = [column.first.settings for column in columns if column.first.settings]
+    keys = [key for key in (known[0] if known else []) if key != SEED]
+    return [key for key in keys if len({str(settings.get(key)) for settings in known}) > 1]

@@ -36,6 +36,7 @@ class Manifest(BaseModel):
     identity: dict[str, Any]
     card: dict[str, Any]  # `models/catalog.py` reads it, since that knows the families of models
     guard: ScalerState
+    unlogged: list[tuple[float | None, float | None]] = []  # loss and gradient norm, by step since the last line
     files: dict[str, str] = {}  # the checksum of each
 
     @property

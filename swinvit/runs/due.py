@@ -15,6 +15,7 @@ from swinvit.user_code import is_user_code
 
 RESULTS = "results.json"
 RULES_VERSION = 2  # of the protocols. Results that do not state one are of the first
+MIN_HELD_OUT = 100  # images on which a learning rate is chosen, where a task has as many
 Versions = dict[str, dict[str, Any]]  # for each task, what an entry would say of the data that it has now
 
 
@@ -44,15 +45,25 @@ def is_of_an_earlier_rule(entry: dict[str, Any]) -> bool:
     """Returns whether its protocol has changed since, in a way that can change this result."""
     if entry.get("rules", 1) >= RULES_VERSION:
         return False
+    chose_on_few = "val" in entry["splits"] and entry["splits"]["val"]["n"] < MIN_HELD_OUT
     if entry["protocol"] == "finetune":
         is_flowers = "flower" in (entry["task"] + entry["splits"]["pool"]["data"]).lower()
-        return is_flowers or entry["setting"].startswith("swin")
-    return entry["protocol"] in ("vtab", "fewshot")
+        return is_flowers or entry["setting"].startswith("swin") or (chose_on_few and bool(entry.get("held_out_top1")))
+    return entry["protocol"] in ("vtab", "fewshot") or (entry["protocol"] == "linear" and chose_on_few)
 
 
 def setting_of(entry: dict[str, Any]) -> str:
-    """As it is shown."""
-    return f"{entry['setting']} (earlier rule)".strip() if is_of_an_earlier_rule(entry) else str(entry["setting"])
+    """As it is shown. It has every option that changes the protocol, so unlike results never have the same."""
+    words = [entry["setting"]]
+    overrides = dict(override.partition("=")[::2] for override in entry.get("overrides", []))
+    words += [f"{key}={value}" for key, value in sorted(overrides.items())]
+    if rates := entry.get("given_rates"):
+        words.append("lr " + "/".join(f"{rate:g}" for rate in sorted(rates)))
+    if size := entry.get("given_size"):
+        words.append(f"at {size} px")
+    if is_of_an_earlier_rule(entry):
+        words.append("(earlier rule)")
+    return " ".join(words).strip()
 
 
 def is_up_to_date(entry: dict[str, Any], versions: Versions) -> bool:

@@ -31,7 +31,8 @@ class Origin(BaseModel):
     run: str | None = None
     step: int | None = None
     seed: int | None = None
-    flop: int = 0
+    flop: int = 0  # of all its training that is known, with that of its initial weights and its teacher
+    is_flop_whole: bool | None = None
     data: str | None = None
     data_fingerprint: str | None = None
     data_contents: str | None = None
@@ -40,7 +41,14 @@ class Origin(BaseModel):
     exclusion_digest: str | None = None
     excluded: int = 0
     clean_against: list[CleanAgainst] = []
+    learned_from: list[str] = []  # its initial weights and its teacher, and theirs
     other_data: bool = False  # whether they began as weights that had seen other data
+
+    @property
+    def total_flop(self) -> int | None:
+        """None where the cost of the weights, or of any that they have learned from, is unknown."""
+        is_whole = not self.other_data if self.is_flop_whole is None else self.is_flop_whole
+        return self.flop if is_whole and self.flop else None
 
     def updated(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -16,6 +16,7 @@ from swinvit.train.engine import Engine
 from swinvit.train.meter import Compute
 from swinvit.train.place import Place, Start
 from swinvit.train.saving import Saver
+from swinvit.train.window import Unlogged
 
 
 class Checkpointer:
@@ -45,7 +46,7 @@ class Checkpointer:
         is_regular = self.timeline.is_multiple(done, self.timeline.recipe.run.checkpoint_every)
         return is_regular or self._is_milestone(done) or bool(self._transfers_at(done))
 
-    def _manifest(self, done: int, scaler: ScalerState) -> Manifest:
+    def _manifest(self, done: int, scaler: ScalerState, unlogged: Unlogged) -> Manifest:
         flop = self.card.origin.flop + self.compute.of(range(self.start.step, done))
         card = replace(self.card, origin=self.card.origin.updated(step=done, flop=flop))
         return Manifest(
@@ -56,6 +57,7 @@ class Checkpointer:
             identity=self.start.identity,
             card=card.to_json(),
             guard=scaler,
+            unlogged=unlogged,
         )
 
     def _once_whole(self, checkpoint: Path) -> None:
@@ -67,10 +69,10 @@ class Checkpointer:
         if manifest.transfer and self.place.hooks.transfer_is_due:
             self.place.hooks.transfer_is_due(folder.path)
 
-    def save(self, done: int, scaler: ScalerState) -> None:
+    def save(self, done: int, scaler: ScalerState, unlogged: Unlogged) -> None:
         """Returns once the state is copied. It is written in the background."""
         checkpoint = checkpoints.folder_for(self.place.folder.path, done)
-        self.saver.save(checkpoint, self._manifest(done, scaler), then=partial(self._once_whole, checkpoint))
+        self.saver.save(checkpoint, self._manifest(done, scaler, unlogged), then=partial(self._once_whole, checkpoint))
         self.last_saved = done
 
     def wait(self) -> None:

@@ -51,7 +51,9 @@ class Feed:
         batches = self._micro_batches(decoded, step)
         self.step = step
         self.bad = decoded.bad
-        self.batches = _then([next(batches)], batches)
+        self.batches = _then(first := [next(batches)], batches)
+        if step == 0:
+            self.run.monitor.keep_samples(first[0].images)
 
     def take(self) -> Iterator[Batch]:
         """The micro-batches of the step that was read last."""

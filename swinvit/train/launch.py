@@ -77,7 +77,8 @@ def _conclude(run: Run, reason: str | None) -> Outcome:
         return Outcome(folder.path, step, is_complete=True)
     if leads:
         folder.record("stopped", step=step, reason=reason)
-    message = f"Stopped by {reason} and saved at step {step}. The same command continues."
+    condition = ", once that is raised or removed" if reason == "run.stop_at" else ""
+    message = f"Stopped by {reason} and saved at step {step}. The same command continues{condition}."
     if reason == OUTAGE:
         raise Outage(message)
     say(message)

@@ -28,11 +28,12 @@ def _take_step(run: Run, feed: Feed, step: int) -> None:
     except torch.OutOfMemoryError as error:
         raise StepOutOfMemory from error
     run.engine.after_step(step)
+    run.monitor.window.add(result)
 
     done = step + 1
     run.stopping.wait()
     if done == timeline.total or done % recipe.run.log_every == 0:
-        run.monitor.log_step(done, lr, result, run.engine.objective)
+        run.monitor.log_step(done, lr, run.engine)
 
 
 def _after_step(run: Run, done: int) -> str | None:
@@ -54,7 +55,7 @@ def _after_step(run: Run, done: int) -> str | None:
     if is_last or stop or decision.save or run.checkpointer.is_due(done):
         run.place.watchdog.beat("saving")
         run.monitor.flush()
-        run.checkpointer.save(done, run.monitor.check_health())
+        run.checkpointer.save(done, run.monitor.check_health(), run.monitor.window.unlogged())
         run.stopping.note_save()
     return None if is_last else stop
 

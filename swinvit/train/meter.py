@@ -53,15 +53,14 @@ class Meter:
     def add_wait(self, seconds: float) -> None:
         self.waited += seconds
 
-    def read(self, done: int, loss: float) -> dict[str, float]:
-        """The figures since the last reading. `loss` is this rank's part."""
+    def read(self, done: int) -> dict[str, float]:
+        """The figures since the last reading."""
         steps, seconds = range(self.first_step, done), time.perf_counter() - self.began
-        own = loss, self.waited / seconds, _memory_in_use(self.ranks.device)
-        losses, waits, memories = zip(*self.ranks.gather(own))
+        own = self.waited / seconds, _memory_in_use(self.ranks.device)
+        waits, memories = zip(*self.ranks.gather(own))
         flop_a_second = self.compute.of(steps) / seconds
         left = self.compute.of(range(done, self.timeline.total))
         values = {
-            "loss": sum(losses),
             "epoch": done / self.timeline.steps_per_epoch,
             "images_per_s": len(steps) * self.timeline.recipe.train.batch_size / seconds,
             "data_wait": max(waits),

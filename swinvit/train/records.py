@@ -42,6 +42,12 @@ def _has_the_same_data(corpus: Corpus, earlier: Manifest) -> bool:
     return not changed_facts({name: earlier.identity.get(name) for name in now}, now)
 
 
+def _names_of(forebears: list[Origin]) -> list[str]:
+    """A run's own earlier checkpoint has no address, and only passes on what it had."""
+    names = [name for each in forebears for name in (each.weights, *each.learned_from) if name]
+    return list(dict.fromkeys(names))
+
+
 def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: Manifest | None) -> Origin:
     """What the weights have been trained on. `earlier` is of the checkpoint that they continue."""
     recipe = corpus.recipe
@@ -57,9 +63,13 @@ def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: Manifest | Non
         # Weights that have seen other data are clean only against what that data was clean against too.
         before = {test.contents for test in past.clean_against}
         clean_against = [test for test in clean_against if test.contents in before]
+    forebears = [past] if past else []
     if recipe.distill.teacher:
+        teacher = read_card(recipe.distill.teacher)
+        if not earlier or earlier.identity.get("teacher") != teacher.digest():
+            forebears.append(teacher.origin)
         # A student inherits whatever its teacher has seen.
-        taught = {test.contents for test in read_card(recipe.distill.teacher).origin.clean_against}
+        taught = {test.contents for test in teacher.origin.clean_against}
         clean_against = [test for test in clean_against if test.contents in taught]
         other_data = True
     return Origin(
@@ -74,5 +84,7 @@ def origin_of(corpus: Corpus, model: Encoder, run: Path, earlier: Manifest | Non
         excluded=len(corpus.excluded),
         clean_against=clean_against,
         other_data=other_data,
-        flop=past.flop if past else 0,
+        learned_from=_names_of(forebears),
+        flop=sum(each.flop for each in forebears),
+        is_flop_whole=all(each.total_flop for each in forebears),
     )

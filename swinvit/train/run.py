@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from swinvit.data.corpus import Corpus
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.data.loading.loader import default_workers
 from swinvit.models.card import Card
 from swinvit.objectives.contract import Objective
 from swinvit.parallel.inference import Runner
 from swinvit.parallel.layout import Layout, shares
 from swinvit.parallel.stopping import StopAgreement
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs import checkpoints
 from swinvit.runs.watchdog import STARTING
 from swinvit.train.checkpointing import Checkpointer
@@ -73,7 +73,7 @@ def assemble_run(corpus: Corpus, objective: Objective, layout: Layout, place: Pl
     if start.checkpoint:
         restore(setup.engine, start.checkpoint)
 
-    monitor = Monitor(corpus, setup.engine.scaler, compute, place, start.step)
+    monitor = Monitor(corpus, setup.engine.scaler, compute, place, start.step, earlier.unlogged if earlier else [])
     return Run(
         corpus=corpus,
         place=place,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from swinvit.console import say
-from swinvit.data.classes import are_synsets, read_classes, require_labels
+from swinvit.data.classes import are_synsets, require_labels
 from swinvit.data.dataset import Dataset
 from swinvit.data.fields import Fields
 from swinvit.data.sampling.splits import Split
@@ -17,8 +17,7 @@ from swinvit.data.sources.opening import open_source
 from swinvit.data.sources.understanding import announce, require_no_doubt, require_real_classes, used_classes
 from swinvit.data.split_names import TEST
 from swinvit.data.synsets import SUBSETS, subset_synsets, synsets_for, variant_named
-from swinvit.errors import UserError
-from swinvit.models.adapt import head_classes
+from swinvit.models.adapt import head_classes, names_of_head
 from swinvit.models.card import Card
 from swinvit.models.formats.weights import load_model, with_value_range
 from swinvit.parallel.inference import Runner
@@ -49,15 +48,8 @@ class _PublishedSubset:
 
 
 def _classes_of(card: Card, listed: Path | None, named_by_data: list[str] | None) -> list[str]:
-    count = card.config.num_classes
-    if not count:
-        raise UserError("These weights have no classifier. Use `swinvit transfer`.")
-    classes = read_classes(listed) if listed else head_classes(card)
-    if classes is None and named_by_data and len(named_by_data) == count and are_synsets(named_by_data):
-        classes = named_by_data
-    if classes and len(classes) != count:
-        raise UserError(f"{listed} lists {len(classes)} classes, and the weights have {count}. Give their own list.")
-    return classes or [str(label) for label in range(count)]
+    fits = named_by_data and len(named_by_data) == card.config.num_classes and are_synsets(named_by_data)
+    return names_of_head(card, listed, named_by_data if fits and not head_classes(card) else None)
 
 
 def _as_numbers_unless_named(dataset: Dataset, head: list[str]) -> Dataset:

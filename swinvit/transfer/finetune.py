@@ -1,5 +1,6 @@
 """Fine-tuning with the pretraining loop: one run for each learning rate on held-out data, then the final runs."""
 
+import statistics
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from swinvit.console import say
+from swinvit.console import say, warn
 from swinvit.data.corpus import Subset
 from swinvit.data.sampling.splits import Split
 from swinvit.data.shards.contents import contents_of
@@ -27,6 +28,7 @@ from swinvit.runs.checkpoints import list_checkpoints
 from swinvit.runs.folder import RECIPE
 from swinvit.runs.identity import training_settings
 from swinvit.train.launch import run_recipe
+from swinvit.transfer.folds import Fold, can_choose, folds_of
 from swinvit.transfer.metrics import MAP, TOP1, figures_of
 from swinvit.transfer.names import canonical
 from swinvit.transfer.options import Options
@@ -129,6 +131,13 @@ class Finetuning:
             rates = [recipe.optim.lr]
         else:
             rates = rule.rates
+        if len(rates) > 1 and not can_choose(task):
+            too_few = f"{task.name} has only {len(task.pool)} training images, which are too few to choose a rate on."
+            if options.lr:
+                warn(f"{too_few} The choice among your --lr will be mostly chance.")
+            else:
+                rates = [sorted(rates)[len(rates) // 2]]
+                say(f"{too_few} It gets the rule's middle one, {rates[0]:g}.")
         stem = f"{canonical(task.name)}-{rule_name}"
         folder = join().on_leader(lambda: _folder_for(out / FINETUNE, stem, task, card, recipe))
         return cls(task, card, rule_name, rule.tests_average, recipe, rates, folder, signals, options.model)
@@ -193,17 +202,20 @@ class Finetuning:
         ranks.on_leader(lambda: write_json(path, record))
         return Tested(predictions, precision)
 
-    def validate(self, lr: float) -> float:
-        """Returns top-1, or mean average precision, on held-out training data. A rate that diverges scores 0."""
-        run = self.folder / f"lr-{lr:g}"
+    def _score_on(self, fold: Fold, lr: float) -> float:
+        run = self.folder / f"lr-{lr:g}{fold.name}"
         try:
-            predictions = self._train_and_test(run, self.task.train, self.task.val, lr, seed=0).predictions
+            predictions = self._train_and_test(run, fold.train, fold.val, lr, seed=0).predictions
         except Diverged:
             return 0.0
         join().on_leader(lambda: remove(run / "checkpoints"))
-        figures = figures_of(predictions, self.task.val.labels)
+        figures = figures_of(predictions, fold.val.labels)
         metric = MAP if self.task.metric == MAP else TOP1
         return float(figures[metric])
+
+    def validate(self, lr: float) -> float:
+        """Returns top-1, or mean average precision, on held-out training data. A rate that diverges scores 0."""
+        return statistics.fmean(self._score_on(fold, lr) for fold in folds_of(self.task))
 
     def sweep(self) -> RateChoice:
         scores = {lr: self.validate(lr) for lr in self.rates_to_compare}

@@ -1,6 +1,6 @@
 """The protocols on frozen features: k-NN, the linear probe and few-shot regression."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from swinvit.objectives.neighbours import NEIGHBOURS, Neighbours
 from swinvit.parallel.inference import Predictions
 from swinvit.transfer import probes
 from swinvit.transfer.features import Features
+from swinvit.transfer.folds import can_choose, folds_of
 from swinvit.transfer.metrics import MAP
 from swinvit.transfer.options import Options
 from swinvit.transfer.results import Trial
@@ -40,18 +41,24 @@ def _knn(task: Task, features: Features, test: Tensor) -> Trial:
 
 
 def _linear(task: Task, features: Features, test: Tensor, seeds: range) -> Trial:
-    train = _labelled(task.train, features)
-    val = _labelled(task.val, features)
-    classes = len(task.classes)
-    sigmoid = task.metric == MAP
-    fitted = [
-        probes.linear(train.features, train.labels, classes, val.features, val.labels, seed, sigmoid) for seed in seeds
-    ]
+    def fit(split: Split, seed: int) -> probes.LinearHeads:
+        return probes.LinearHeads.fit(*_labelled(split, features), len(task.classes), seed, task.metric == MAP)
+
+    folds = folds_of(task) if can_choose(task) else []
+    if folds and folds[0].val is task.val:
+        all_heads = [fit(task.train, seed) for seed in seeds]
+        fitted = [heads.best_by([heads.merits(*_labelled(task.val, features))]) for heads in all_heads]
+    else:  # too small a task to spare the held-out images
+        merits = [fit(fold.train, seeds[0]).merits(*_labelled(fold.val, features)) for fold in folds]
+        fitted = [fit(task.pool, seed).best_by(merits) for seed in seeds]
     predictions = [_predict(probe.classifier, task, test) for probe in fitted]
-    return Trial("", predictions, details={"lr": tuple(probe.lr for probe in fitted)})
+    chosen_on = sum(len(fold.val) for fold in folds)
+    return Trial("", predictions, details={"lr": tuple(probe.choice for probe in fitted), "chosen_on": chosen_on})
 
 
-def _fewshot(task: Task, features: Features, test: Tensor, seeds: range, all_shots: list[int]) -> Iterator[Trial]:
+def _fewshot(
+    task: Task, features: Features, test: Tensor, seeds: range, all_shots: list[int], l2s: Sequence[float]
+) -> Iterator[Trial]:
     labels = task.pool.labels
     _, class_sizes = np.unique(labels[labels >= 0], return_counts=True)
     fewest = class_sizes.min()
@@ -67,12 +74,12 @@ def _fewshot(task: Task, features: Features, test: Tensor, seeds: range, all_sho
     train = _labelled(task.pool.take(needed), features)
 
     for shots, of_each_seed in supports.items():
-        predictions = []
+        fitted = []
         for rows in of_each_seed:
             chosen = torch.from_numpy(needed.searchsorted(rows))
-            classifier = probes.ridge(train.features[chosen], train.labels[chosen], len(task.classes))
-            predictions.append(_predict(classifier, task, test))
-        yield Trial(f"{shots}-shot", predictions, details={})
+            fitted.append(probes.ridge(train.features[chosen], train.labels[chosen], len(task.classes), l2s))
+        predictions = [_predict(probe.classifier, task, test) for probe in fitted]
+        yield Trial(f"{shots}-shot", predictions, details={"l2": tuple(probe.choice for probe in fitted)})
 
 
 def frozen_trials(protocol: str, task: Task, features: Features, options: Options) -> list[Trial]:
@@ -82,4 +89,5 @@ def frozen_trials(protocol: str, task: Task, features: Features, options: Option
         return [_knn(task, features, test)]
     if protocol == "linear":
         return [_linear(task, features, test, seeds)]
-    return list(_fewshot(task, features, test, seeds, options.shots))
+    l2s = probes.RIDGE_L2S if protocol == "fewshot" else [probes.BIG_VISION_L2]
+    return list(_fewshot(task, features, test, seeds, options.shots, l2s))

@@ -4,7 +4,9 @@ Labels are [images, most labels], padded with -1.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +21,8 @@ from swinvit.transfer.metrics import mean_average_precision
 
 STD_EPSILON = 1e-5  # keeps a constant feature from being divided by zero
 
-RIDGE_L2 = 1024.0
+BIG_VISION_L2 = 1024.0
+RIDGE_L2S = tuple(4.0**power for power in range(8))  # from 1 to 16,384
 RIDGE_CONSTANT = 100.0  # the input that stands for the bias. It is large, so that the penalty hardly touches that
 
 LINEAR_RATES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0)
@@ -33,9 +36,9 @@ SCORES_AT_ONCE = 1 << 22  # which bounds the memory that a large task takes
 Classifier = Callable[[Tensor], Tensor]  # from [images, features] to [images, classes]
 
 
-class LinearProbe(NamedTuple):
+class Probe(NamedTuple):
     classifier: Classifier
-    lr: float
+    choice: float  # its learning rate or its L2
 
 
 class _Merit(NamedTuple):
@@ -71,8 +74,19 @@ def _multi_hot(labels: Tensor, classes: int) -> Tensor:
     return padded[:, 1:]
 
 
-def ridge(train: Tensor, labels: Tensor, classes: int) -> Classifier:
-    """Regresses onto -1 and +1 in closed form, as in the ViT paper's few-shot evaluation."""
+def _leave_one_out_error(rotated: Tensor, spectrum: Tensor, products: Tensor, labels: Tensor, l2: float) -> float:
+    """The squared error of each image's prediction by all the others (Allen, 1974). No target is ever built."""
+    shrunk = rotated / (spectrum + l2)  # [images, features + 1], whose product with `products` is the predictions
+    of_own_classes = (F.embedding(labels.clamp(min=0), products.T) * (labels >= 0)[..., None]).sum(1)
+    with_targets = (shrunk * (2 * of_own_classes - products.sum(1))).sum(1)
+    with_themselves = (shrunk @ (products @ products.T) * shrunk).sum(1)
+    errors = products.shape[1] - 2 * with_targets + with_themselves
+    leverages = (shrunk * rotated).sum(1)
+    return float((errors / (1 - leverages) ** 2).sum())
+
+
+def ridge(train: Tensor, labels: Tensor, classes: int, choices: Sequence[float]) -> Probe:
+    """Regresses onto -1 and +1 in closed form, as in the ViT paper's few-shot evaluation. `choices` are for L2."""
     mean = train.double().mean(0)
     std = train.double().std(0, correction=0) + STD_EPSILON
 
@@ -80,13 +94,14 @@ def ridge(train: Tensor, labels: Tensor, classes: int) -> Classifier:
         return F.pad((features - mean) / std, (0, 1), value=RIDGE_CONSTANT)
 
     x = standardised(train)  # [images, features + 1]
-    gram = x.T @ x
-    gram.diagonal().add_(RIDGE_L2)
     # The product of x with the targets, which are never built: twice each class's sum, less the sum of all.
     images, columns = torch.nonzero(labels >= 0, as_tuple=True)
     class_sums = x.new_zeros(classes, x.shape[1]).index_add_(0, labels[images, columns], x[images])
-    weights = torch.linalg.solve(gram, (2 * class_sums - x.sum(0)).T)  # [features + 1, classes]
-    return lambda test: standardised(test) @ weights
+    spectrum, basis = torch.linalg.eigh(x.T @ x)
+    products = basis.T @ (2 * class_sums - x.sum(0)).T  # [features + 1, classes]
+    l2 = min(choices, key=partial(_leave_one_out_error, x @ basis, spectrum, products, labels))
+    weights = basis @ (products / (spectrum + l2)[:, None])
+    return Probe(lambda test: standardised(test) @ weights, l2)
 
 
 def _sigmoid_merit(head: Tensor, val: Tensor, labels: Tensor) -> _Merit:
@@ -132,22 +147,33 @@ def _fit_heads(x: Tensor, labels: Tensor, classes: int, seed: int, sigmoid: bool
     return weights.view(len(LINEAR_RATES), classes, -1)
 
 
-def linear(
-    train: Tensor, labels: Tensor, classes: int, val: Tensor, val_labels: Tensor, seed: int, sigmoid: bool = False
-) -> LinearProbe:
-    """Fits softmax regression at every rate, and lets `val` alone choose among them.
-
-    With `sigmoid` it is one logistic regression a class, for images with several labels.
-    """
+def _standardiser(train: Tensor) -> Callable[[Tensor], Tensor]:
     mean = train.mean(0)
     std = train.std(0, correction=0) + STD_EPSILON
+    return lambda features: F.pad((features - mean) / std, (0, 1), value=1.0)  # the last input stands for the bias
 
-    def standardised(features: Tensor) -> Tensor:
-        return F.pad((features - mean) / std, (0, 1), value=1.0)  # the last input stands for the bias
 
-    heads = _fit_heads(standardised(train), labels, classes, seed, sigmoid)
-    val = standardised(val)
-    merit_of = _sigmoid_merit if sigmoid else _softmax_merit
-    merits = [merit_of(head, val, val_labels) for head in heads]
-    best = merits.index(max(merits))
-    return LinearProbe(lambda test: standardised(test) @ heads[best].T, LINEAR_RATES[best])
+@dataclass(frozen=True)
+class LinearHeads:
+    """Softmax regression at every rate. With `sigmoid` it is one logistic regression a class."""
+
+    weights: Tensor  # [rates, classes, inputs]
+    standardised: Callable[[Tensor], Tensor]
+    sigmoid: bool
+
+    @classmethod
+    def fit(cls, train: Tensor, labels: Tensor, classes: int, seed: int, sigmoid: bool = False) -> "LinearHeads":
+        standardised = _standardiser(train)
+        return cls(_fit_heads(standardised(train), labels, classes, seed, sigmoid), standardised, sigmoid)
+
+    def merits(self, val: Tensor, labels: Tensor) -> np.ndarray:
+        """[rates, (score, negative loss)]. Those of several folds may be added."""
+        merit_of = _sigmoid_merit if self.sigmoid else _softmax_merit
+        val = self.standardised(val)
+        return np.array([merit_of(head, val, labels) for head in self.weights])
+
+    def best_by(self, merits: list[np.ndarray]) -> Probe:
+        """Without any, it takes the middle rate."""
+        totals = np.sum(merits, axis=0).tolist()
+        best = totals.index(max(totals)) if merits else len(LINEAR_RATES) // 2
+        return Probe(lambda test: self.standardised(test) @ self.weights[best].T, LINEAR_RATES[best])

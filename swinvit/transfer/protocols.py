@@ -22,7 +22,7 @@ from swinvit.transfer.features import Features
 from swinvit.transfer.finetune import Finetuning
 from swinvit.transfer.frozen import frozen_trials
 from swinvit.transfer.metrics import MAP, TOP1
-from swinvit.transfer.options import FROZEN, Options
+from swinvit.transfer.options import FEWSHOT, FROZEN, Options
 from swinvit.transfer.results import FEATURES, Entry, ResultsFile, Trial, data_of
 from swinvit.transfer.scoring import clean_rows, score
 from swinvit.transfer.spread import spread
@@ -97,11 +97,15 @@ class Transfer:
 
     def _frozen_entries(self, protocol: str) -> Iterator[Entry]:
         inputs = self.model.card.preprocessing
-        if protocol == "fewshot":
+        if size := self.options.size:
+            if fault := self.model.size_fault(size):
+                raise UserError(f"{fault}. Choose another --size.")
+            inputs = replace(inputs, size=size)
+        if protocol in FEWSHOT:
             inputs = replace(inputs, squash=True)  # as big_vision does
         runner = Runner(inputs, self.ranks, precision=transfer_precision(self.ranks.device))
         features = Features(self.model.to(self.ranks.device), runner, self.options.features or self.out / FEATURES)
-        details = {"preprocessing": runner.inputs.to_json(), "precision": runner.precision}
+        details = {"preprocessing": runner.inputs.to_json(), "precision": runner.precision, "given_size": size}
         for task in self.tasks:
             with products_in(runner.precision):
                 trials = frozen_trials(protocol, task, features, self.options)
@@ -120,6 +124,7 @@ class Transfer:
             "trained_on": len(finetuning.task.pool),
             "runs": str(finetuning.folder),
             "overrides": self.options.set,
+            "given_rates": self.options.lr,
             "recipe": settings,
             "precision": " and ".join(sorted({final.precision for final in finals})),
         }

@@ -10,7 +10,7 @@ from swinvit.files import read_json, write_json
 from swinvit.models.card import Card
 from swinvit.outputs import HEX_NAME, Format, Output
 from swinvit.parallel.inference import Predictions
-from swinvit.runs.due import RESULTS, is_of_an_earlier_rule, is_results_file, is_up_to_date
+from swinvit.runs.due import RESULTS, is_results_file, is_up_to_date, setting_of
 from swinvit.transfer.tasks import Task
 
 VERSION = 1
@@ -53,8 +53,8 @@ def data_of(task: Task) -> Entry:
     return {"task_version": task.version, "splits": _splits_of(task)}
 
 
-def _slot(entry: Entry) -> tuple[str, str, str, bool]:
-    return entry["task"], entry["protocol"], entry["setting"], is_of_an_earlier_rule(entry)
+def _slot(entry: Entry) -> tuple[str, str, str]:
+    return entry["task"], entry["protocol"], setting_of(entry)
 
 
 class ResultsFile:

@@ -186,7 +186,7 @@ def announce_task(task: Task) -> None:
             announce(split.reader.dataset, f"  {title}")
         else:
             how = "listed" if split is task.val and task.layout.val else "drawn with a fixed seed"
-            say(f"  {title}: {len(split):,} of those training images, {how}.")
+            say(f"  {title}: {len(split):,} of those images are held out, {how}.")
 
 
 def as_google_splits_it(task: Task) -> Task:

@@ -21,12 +21,12 @@ from synthetic import synthetic, trace_epoch
 from test_order import CPU, orders, recipe_for
 
 from swinvit.data.corpus import open_corpus
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.data.loading import loader
 from swinvit.data.loading.dealing import Hand
 from swinvit.data.loading.workers import in_rounds
 from swinvit.data.sampling.order import Order, split_evenly
 from swinvit.errors import RunFailure
-from swinvit.recipe.preprocessing import Preprocessing
 
 GPU = torch.device("cuda")
 

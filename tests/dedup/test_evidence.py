@@ -301,9 +301,8 @@ def test_few_shot_builds_nothing_that_grows_with_the_square_of_the_classes():
     classes = 4000
     centres = torch.randn(classes, 64, generator=torch.Generator().manual_seed(0))
     with Largest() as largest:
-        top = probes.predict(
-            probes.ridge(centres.repeat(2, 1), torch.arange(classes).repeat(2)[:, None], classes), centres, classes
-        ).top
+        probe = probes.ridge(centres.repeat(2, 1), torch.arange(classes).repeat(2)[:, None], classes, probes.RIDGE_L2S)
+        top = probes.predict(probe.classifier, centres, classes).top
     assert largest.elements <= probes.SCORES_AT_ONCE and (top[:, 0] == np.arange(classes)).mean() > 0.95
 
 

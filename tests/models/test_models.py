@@ -10,8 +10,8 @@ from PIL import Image
 from readers import SWIN_T, VIT_TI
 
 import swinvit
-from swinvit.data.images.crops import evaluation_crop
 from swinvit.data.images.normalization import normalize
+from swinvit.data.images.preprocessing import evaluation_crop
 from swinvit.data.loading.batches import Labels
 from swinvit.errors import UserError
 from swinvit.models.adapt import adapt

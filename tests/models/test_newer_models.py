@@ -12,13 +12,12 @@ from safetensors.torch import save_file
 from timm.models._hub import save_for_hf
 
 import swinvit
-from swinvit.data.images.crops import evaluation_crop
 from swinvit.data.images.normalization import normalize
+from swinvit.data.images.preprocessing import Preprocessing, evaluation_crop
 from swinvit.errors import UserError
 from swinvit.models.adapt import adapt
 from swinvit.models.encoder import Drops
 from swinvit.models.formats import timm_format
-from swinvit.recipe.preprocessing import Preprocessing
 
 VIT = {"embed_dim": 48, "depth": 4, "num_heads": 2, "img_size": 32, "patch_size": 8}
 SWIN = {"embed_dim": 8, "depths": [2, 2, 2], "num_heads": [1, 2, 4], "window_size": 4, "img_size": 64}

@@ -117,7 +117,7 @@ def test_captioning_is_the_same_on_two_ranks_and_resumes_exactly(tmp_path, shape
     assert tensor_files(tmp_path / "resumed") == tensor_files(tmp_path / "whole")
 
     train(*job("tiny_swin", "swin", "train.steps=150"))
-    (text,) = EventAccumulator(str(tmp_path / "swin" / "tensorboard")).Reload().Tensors("val_captions/text_summary")
+    (text,) = EventAccumulator(str(tmp_path / "swin" / "tensorboard")).Reload().Tensors("val/captions/text_summary")
     pairs = [
         line.strip().removesuffix(")").split("  (given: ")
         for line in text.tensor_proto.string_val[0].decode().splitlines()

@@ -106,7 +106,7 @@ def test_the_readme_trains_on_a_plain_folder(runs, tmp_path, monkeypatch):
     shorter = ["train.steps=2", "train.batch_size=8", f"distill.teacher={runs.root}/teacher", "distill.teacher_size=24"]
     for line in shell_blocks("README.md", "## On a plain folder")[0].splitlines():
         call(*line.split()[1:], *(shorter if "pretrain" in line else []))
-    assert swinvit.load_model("encoder").features(torch.zeros(1, 3, 64, 64)).shape == (1, 96)
+    assert np.load("features/embeddings.npy").shape == (40, 96)
 
 
 @pytest.mark.parametrize("case", ["dino", "stored"])
@@ -140,7 +140,7 @@ def test_the_encoder_transfers_and_exports(runs, shapes, tmp_path, case):
 
 @pytest.mark.parametrize("case", ["mae", "simmim"])
 def test_reconstructions_are_in_tensorboard(runs, case):
-    (image,) = EventAccumulator(str(runs.root / case / "tensorboard")).Reload().Images("val_reconstructions")
+    (image,) = EventAccumulator(str(runs.root / case / "tensorboard")).Reload().Images("val/reconstructions")
     assert (image.height, image.width) == (3 * 32, 8 * 32)
 
 
@@ -149,10 +149,11 @@ def test_a_frozen_teacher_is_not_saved_and_counts_in_the_compute(runs):
         "teacher" in name or tensor.shape == (36, 3, 8, 8) for name, tensor in tensors(runs.root / "distill").items()
     )
     teacher = 2 * swinvit.load_model(runs.root / "teacher").macs(24)
+    its_training = swinvit.load_model(runs.root / "teacher").card.origin.flop
     for case, passes, teacher_passes in (("stored", 1, 40), ("distill", 2, 6 * 16)):
         student = swinvit.load_model(runs.root / case)
-        expected = 6 * 16 * 6 * passes * student.macs(32) + teacher_passes * teacher
-        assert student.card.origin.flop == pytest.approx(expected, rel=1e-4)
+        expected = 6 * 16 * 6 * passes * student.macs(32) + teacher_passes * teacher + its_training
+        assert student.card.origin.total_flop == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_student_is_clean_only_against_what_its_teacher_was(runs, shapes, tmp_path):

@@ -8,6 +8,7 @@ import sys
 import pytest
 from helpers import cli, events, small
 
+from swinvit.environment import own_environment
 from swinvit.jobs import slurm
 from swinvit.processes import STOPPED_STATUS, free_port
 
@@ -22,6 +23,7 @@ RANK = """
 import contextlib, io, json, os, sys, types
 import torch
 import torch.distributed as dist
+from swinvit.environment import own_environment
 from swinvit.errors import Outage, UserError
 from swinvit.parallel import ranks
 
@@ -104,7 +106,7 @@ def test_a_submitted_job_is_told_how_to_reach_slurm_and_nothing_of_this_job(monk
     dropped += ["CUDA_VISIBLE_DEVICES", "RANK", "MASTER_PORT", "SWINVIT_DEADLINE"]
     for name in kept + dropped:
         monkeypatch.setenv(name, "1")
-    assert [name for name in kept + dropped if name in slurm.own_environment()] == kept
+    assert [name for name in kept + dropped if name in own_environment()] == kept
 
 
 def test_a_line_that_names_the_cluster_is_not_a_queued_job(tmp_path, monkeypatch):

@@ -344,7 +344,7 @@ def test_a_report_tells_the_moving_average_and_earlier_weights_apart(shapes, tmp
     assert "other weights" in columns_of(tmp_path / "kept" / "plain", tmp_path / "page.html")[0][0]
     shutil.move(tmp_path / "kept", run / "transfer")
     own, earlier = columns_of(run, tmp_path / "page.html")
-    assert own == ("run", "t", "missing") and earlier[0].startswith("run (other weights")
+    assert own == ("run", "t", "") and earlier[0].startswith("run (other weights")
 
 
 def test_scheduled_evaluations_follow_the_runs_tasks_and_their_data(shapes, tmp_path):

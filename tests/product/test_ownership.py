@@ -27,6 +27,7 @@ LIKELY += ["unreadable.txt", "recipe.yaml", "metrics.jsonl", "events.jsonl", "ch
 LIKELY += ["tensorboard/mine", "config.json", "model.safetensors", "swinvit.json", "results.json", "classes.txt"]
 LIKELY += ["_info.json", "pack.json", "train-00000.tar", "val/mine.jpg", "index/mine.txt", "index.html", "filters.png"]
 LIKELY += ["table.html", "table.csv", "table.tex", "table-steps.png", "audit.png", "test_sets.json", "inspection.json"]
+LIKELY += ["labels.csv", "embeddings.npy", "keys.txt"]
 
 # Each command that writes, given a folder with its inputs and one to write to.
 FEW_SHOTS = ["--shots", 1, "--seeds", 1]
@@ -38,6 +39,8 @@ WRITERS = {
     "pretrain": lambda given, out: ["tiny_vit", *small("tiny_vit", given / "task" / "train", out, "train.steps=2")],
     "transfer": lambda given, out: [given / "run", "--task", given / "task", *FEW_SHOTS, "--out", out],
     "export": lambda given, out: [given / "run", out, "--format", "transformers"],
+    "predict": lambda given, out: [given / "run", given / "shards", "--out", out / "labels.csv"],
+    "embed": lambda given, out: [given / "run", given / "shards", "--out", out],
     "inspect": lambda given, out: [given / "run", "--images", given / "shards", "--count", 1, "--out", out],
     "report": lambda given, out: [given / "run", "--out", out / "table.html"],
     "init": lambda given, out: [out],
@@ -50,6 +53,7 @@ NO_CLASH = {
     "plan": "only reads",
     "status": "only reads",
     "evaluate": "only reads",
+    "track": "adds to the run's events",
     "stage": "writes to swinvit's caches",
     "submit": "its logs are named by Slurm's job numbers",
     "transfer-due": "writes inside the run's transfer/step-N, and starts transfer-job",
@@ -122,7 +126,9 @@ def test_a_command_works_beside_a_users_files_and_changes_no_byte_of_them(given,
             assert sorted(str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()) == sorted(mine)
 
 
-@pytest.mark.parametrize("command", sorted(WRITERS.keys() - {"init", "run", "run-stage", "transfer-job"}))
+@pytest.mark.parametrize(
+    "command", sorted(WRITERS.keys() - {"init", "run", "run-stage", "transfer-job", "predict", "embed"})
+)
 def test_what_has_no_record_is_recognised_by_its_contents(given, tmp_path, command):
     """As after `cp out/* new/`, and as the first release left its folders."""
     assert run(command, given, tmp_path)

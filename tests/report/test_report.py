@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 import torch
 from helpers import call, small
-from readers import rendered
+from readers import assert_compiles, rendered
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import swinvit
 from swinvit.files import write_json
 from swinvit.jobs.pretraining import pretrain
 from swinvit.report import analysis, plots
-from swinvit.report.table import Run
+from swinvit.report.reading import Run
+from swinvit.report.table import columns_of
 from swinvit.runs.provenance import Origin
+from swinvit.runs.results import Line, Result, Score
 from swinvit.transfer.names import VTAB
 
 
@@ -47,7 +49,7 @@ def test_a_vtab_mean_needs_all_19_tasks(tmp_path):
     assert float(rows["all", "VTAB mean"]["mean"]) == pytest.approx(0.6) and float(
         rows["all", "VTAB mean"]["std"]
     ) == pytest.approx(0.02**0.5)
-    assert rows["most", "VTAB mean"]["status"] == rows["most", VTAB[0]]["status"] == "missing"
+    assert rows["most", "VTAB mean"]["status"] == rows["most", VTAB[0]]["status"] == ""
 
 
 def test_an_older_result_never_stands_in_for_a_missing_one(tmp_path):
@@ -59,17 +61,16 @@ def test_an_older_result_never_stands_in_for_a_missing_one(tmp_path):
 
 def studied(name, accuracy, flop=1e9, validation=(), **settings):
     origin = Origin(step=10, flop=flop, samples=1000 * settings.get("fraction", 1))
-    entry = {"protocol": "linear", "setting": "", "task": "t", "mean": accuracy, "std": 0.01, "origin": origin}
-    entry["written"] = 0
+    result = Result(Line("linear", "", "t", "top1"), Score(50, accuracy, 0.01), origin=origin)
     keys = {"model.init": None, "model.name": settings.get("model", "vit_a"), "data.fraction": settings.get("fraction")}
-    return Run(name, [entry], 10, origin, keys, validation=list(validation))
+    return Run(name, [result], origin, settings=keys, validation=list(validation))
 
 
 def curves(runs):
     """Each plot's points, by curve."""
     return {
         name: {bars.get_label().strip(): bars.lines[0].get_xydata().tolist() for bars in figure.axes[0].containers}
-        for name, _, figure in plots.figures(runs)
+        for name, _, figure in plots.figures(columns_of(runs))
     }
 
 
@@ -104,8 +105,9 @@ def test_names_stay_text(tmp_path):
     latex = page.with_suffix(".tex").read_text()
     assert (
         r"\$a\_b\%\$\textasciicircum{}" in latex
-        and r"\textless{}b\textgreater{} & linear & 50 & 60.00 $\pm$ 14.14 (55.00)" in latex
+        and r"\textless{}b\textgreater{} & linear & top-1 & 50 & 60.00 $\pm$ 14.14 (55.00)" in latex
     )
+    assert_compiles(page.with_suffix(".tex"))
 
 
 def test_attention_distance_by_hand():

@@ -80,8 +80,8 @@ def assert_exports_agree(exports, scratch):
     """`exports` maps each folder to the weights it came from. They are loaded where swinvit cannot be imported."""
     from safetensors.torch import load_file
 
-    from swinvit.data.images.crops import evaluation_crop
     from swinvit.data.images.normalization import normalize
+    from swinvit.data.images.preprocessing import evaluation_crop
 
     (scratch / "image.jpg").write_bytes(data := picture(3, size=(300, 256)))
     subprocess.run([sys.executable, "-c", LOADER, scratch / "image.jpg", *exports], check=True)
@@ -96,3 +96,12 @@ def assert_exports_agree(exports, scratch):
 
 
 VIT_TI, SWIN_T = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", "timm/swin_tiny_patch4_window7_224.ms_in1k"
+
+
+def assert_compiles(table):
+    if not shutil.which("pdflatex"):
+        unavailable("needs pdflatex and booktabs")
+    paper = rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}\input{{{table.name}}}\end{{document}}"
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "-jobname=paper", paper]
+    result = subprocess.run(command, cwd=table.parent, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert result.returncode == 0 and (table.parent / "paper.pdf").exists(), result.stdout[-2000:]

@@ -76,7 +76,7 @@ def test_damage_means_a_loud_fall_back_with_one_value_a_step(shapes, unbroken, t
     assert "WARNING: The checkpoint of step 15 is damaged or gone. Falling back to step 10." in capsys.readouterr().err
     assert tensor_files(tmp_path) == tensor_files(unbroken) and series(tmp_path) == series(unbroken)
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    assert [(event.step, event.value) for event in board.Scalars("loss")] == list(series(unbroken).items())
+    assert [(event.step, event.value) for event in board.Scalars("train/loss")] == list(series(unbroken).items())
 
 
 def test_a_run_never_restarts_from_zero_silently(shapes, unbroken, tmp_path):

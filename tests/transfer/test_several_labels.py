@@ -33,7 +33,8 @@ def test_ridge_regresses_onto_every_label():
     x, truth = random.normal(size=(50, 6)), random.random((50, 4)) < 0.4
     standard = np.pad((x - x.mean(0)) / (x.std(0) + 1e-5), ((0, 0), (0, 1)), constant_values=100)
     wanted = Ridge(1024, fit_intercept=False).fit(standard, 2.0 * truth - 1).predict(standard)
-    np.testing.assert_allclose(probes.ridge(torch.tensor(x), torch.tensor(padded(truth)), 4)(torch.tensor(x)), wanted)
+    probe = probes.ridge(torch.tensor(x), torch.tensor(padded(truth)), 4, [1024])
+    np.testing.assert_allclose(probe.classifier(torch.tensor(x)), wanted)
 
 
 def test_every_protocol_reports_mean_average_precision(shapes, tmp_path):

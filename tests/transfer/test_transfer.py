@@ -13,21 +13,22 @@ import torch
 from helpers import NEWER_PARTS, call, cli, picture, series, small, train, write_images, write_tar
 from PIL import Image
 from readers import VIT_TI, assert_exports_agree
-from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.linear_model import LogisticRegression, Ridge, RidgeCV
 from sklearn.neighbors import KNeighborsClassifier
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import swinvit
 from swinvit.data.images.decode import decode
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.errors import UserError
 from swinvit.jobs import scheduled
 from swinvit.models.card import Card
 from swinvit.models.vit import ViT
 from swinvit.objectives.neighbours import Neighbours
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.runs.provenance import Origin
 from swinvit.transfer import names, probes
 from swinvit.transfer.finetune import Finetuning
+from swinvit.transfer.folds import can_choose, folds_of
 from swinvit.transfer.guarding import guarded_images
 from swinvit.transfer.options import Options
 from swinvit.transfer.tasks import open_tasks
@@ -104,10 +105,16 @@ def test_the_probes_agree_with_scikit_learn(images):
         return np.pad((values - x.mean(0)) / (x.std(0) + 1e-5), ((0, 0), (0, 1)), constant_values=100)
 
     expected = Ridge(1024, fit_intercept=False).fit(prepared(x), 2 * np.eye(5)[y] - 1).predict(prepared(test))
-    np.testing.assert_allclose(probes.ridge(*given[:3])(given[3]), expected, atol=1e-6)
+    np.testing.assert_allclose(probes.ridge(*given[:3], [1024]).classifier(given[3]), expected, atol=1e-6)
+    left_one_out = RidgeCV(probes.RIDGE_L2S, fit_intercept=False).fit(prepared(x), 2 * np.eye(5)[y] - 1)
+    chosen = probes.ridge(*given[:3], probes.RIDGE_L2S)
+    assert chosen.choice == left_one_out.alpha_ != 1024
+    np.testing.assert_allclose(chosen.classifier(given[3]), left_one_out.predict(prepared(test)), atol=1e-5)
     neighbours = KNeighborsClassifier(20, metric="cosine", weights=lambda distances: np.exp((1 - distances) / 0.07))
     assert (Neighbours(*given[:3])(given[3]).argmax(1).numpy() == neighbours.fit(x, y).predict(test)).mean() > 0.995
-    scores = probes.linear(*given[:3], given[3][:200], torch.tensor(labels[images:][:200, None]), 0)[0](given[3][200:])
+    heads = probes.LinearHeads.fit(*given[:3], seed=0)
+    merits = heads.merits(given[3][:200], torch.tensor(labels[images:][:200, None]))
+    scores = heads.best_by([merits]).classifier(given[3][200:])
     theirs = LogisticRegression().fit(x, y).score(test[200:], labels[images:][200:])
     assert (scores.argmax(1).numpy() == labels[images:][200:]).mean() >= theirs - 0.03
 
@@ -142,7 +149,19 @@ def test_fine_tuning_chooses_its_rate_on_held_out_training_images(weights, task,
     assert {
         json.loads(path.read_text().splitlines()[0])["data"]["samples"]
         for path in tmp_path.glob("finetune/*/lr*/events.jsonl")
-    } == {81}
+    } == {45}  # each half of so small a task is held out in turn
+
+
+@pytest.mark.parametrize(("each", "held_out"), [(12, []), (30, [45, 45]), (100, [99]), (400, [120])])
+def test_a_rate_is_never_chosen_on_a_handful(tmp_path, each, held_out):
+    for split, count in (("train", each), ("test", 1)):
+        for number in range(3 * count):
+            (tmp_path / split / str(number % 3)).mkdir(parents=True, exist_ok=True)
+            (tmp_path / split / str(number % 3) / f"{number}.jpg").touch()
+    (task,) = open_tasks([str(tmp_path)])
+    folds = folds_of(task) if can_choose(task) else []
+    assert [len(fold.val) for fold in folds] == held_out
+    assert all(sorted([*fold.train.rows, *fold.val.rows]) == list(task.pool.rows) for fold in folds)
 
 
 def test_a_published_convnet_is_a_baseline(hub, task, tmp_path):
@@ -232,7 +251,7 @@ def test_a_result_of_an_earlier_rule_never_passes_for_a_new_one(weights, task, t
     assert len(call(*command, "--set", "train.steps=2")["results"]) == 2
     call("report", tmp_path, "--out", tmp_path / "table.html")
     settings = [line.split(",")[2] for line in (tmp_path / "table.csv").read_text().splitlines()[1:]]
-    assert settings == ["(modified) (earlier rule)", "(modified)"]
+    assert settings == [f"{settings[1]} (earlier rule)", settings[1]] and "train.steps=2" in settings[1]
 
 
 def test_the_averaging_rule_tests_the_average(weights, task, tmp_path):

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from swinvit.data.images.decode import Box, decode, decode_boxes
+from swinvit.data.images.decode import Box, decode_boxes
 from swinvit.data.images.deep import ValueRange, scaling_for
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.recipe.schema import Augment
 
 ATTEMPTS = 10
@@ -17,10 +16,6 @@ CROP_DRAWS = 3 + 2 * ATTEMPTS  # two for the place, two for each attempt at a si
 MAX_ASPECT = 4 / 3
 TENSORFLOW_ASPECTS = 0.75, 1.33
 FLIP_CHANCE = 0.5
-# Most of a very long image would be resized for nothing, so evaluation first cuts it to its middle.
-VERY_LONG_ASPECT = 64
-KEPT_ASPECT = 8
-ROUNDING_SLACK = 1e-6  # a quotient that should be whole may come out just below
 
 
 def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bicubic") -> np.ndarray:
@@ -94,33 +89,3 @@ def training_crops(data: bytes, crops: list[Crop], value_range: ValueRange | Non
         is_flipped = crop.augment.flip and crop.draws[-1] < FLIP_CHANCE
         results.append(pixels[..., ::-1] if is_flipped else pixels)
     return results
-
-
-def _middle_if_very_long(pixels: np.ndarray) -> np.ndarray:
-    height, width = pixels.shape[:2]
-    if max(height, width) <= VERY_LONG_ASPECT * min(height, width):
-        return pixels
-    keep = KEPT_ASPECT * min(height, width)
-    top = max(0, (height - keep) // 2)
-    left = max(0, (width - keep) // 2)
-    return pixels[top : top + keep, left : left + keep]
-
-
-def evaluation_crop(data: bytes, inputs: Preprocessing) -> np.ndarray:
-    """Returns [3, size, size], from a full-size decoding and with torchvision's rounding, as published scores are."""
-    pixels = decode(data, scaling=scaling_for(inputs.value_range))
-    size = inputs.size
-    short_side = int(size / inputs.crop + ROUNDING_SLACK)
-    if inputs.squash:
-        height = short_side
-        width = short_side
-    else:
-        pixels = _middle_if_very_long(pixels)
-        old_height, old_width = pixels.shape[:2]
-        old_short_side = min(old_height, old_width)
-        height = int(short_side * old_height / old_short_side)
-        width = int(short_side * old_width / old_short_side)
-    resized = resize(pixels, height, width, inputs.interpolation)
-    top = round((height - size) / 2)
-    left = round((width - size) / 2)
-    return resized[top : top + size, left : left + size].transpose(2, 0, 1)

@@ -155,13 +155,24 @@ def _from_deep(data: bytes, scaling: Scaling) -> Image.Image:
     return image
 
 
+def _over_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
 def _pillow(data: bytes, scaling: Scaling = own_range) -> Image.Image:
     with _as_bad_image(data):
         image = _open(data)
-        image = _from_deep(data, scaling) if is_deep(image) else ImageOps.exif_transpose(image)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return _over_white(_from_deep(data, scaling) if is_deep(image) else ImageOps.exif_transpose(image))
+
+
+def pixels_of(image: Image.Image, scaling: Scaling) -> np.ndarray:
+    """Returns [H, W, 3] for an image that Pillow has opened, by the rules for files."""
+    if image.mode.startswith(("I", "F")):  # Pillow's modes of more than 8 bits
+        values = np.asarray(image)[..., None]
+        return to_eight_bits(values, scaling(values)).repeat(3, axis=2)
+    return np.array(_over_white(ImageOps.exif_transpose(image)))
 
 
 def values_if_deep(data: bytes) -> np.ndarray | None:

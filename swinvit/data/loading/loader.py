@@ -5,9 +5,10 @@ Workers decode in rounds. A round is one batch, or as many as it takes to give e
 
 import math
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +16,10 @@ import torch
 from torch import Tensor
 
 from swinvit.data.corpus import Corpus
-from swinvit.data.images.crops import CROP_DRAWS, Crop, evaluation_crop, training_crops
+from swinvit.data.images.crops import CROP_DRAWS, Crop, training_crops
 from swinvit.data.images.decode import BadImage
 from swinvit.data.images.normalization import normalize
+from swinvit.data.images.preprocessing import Preprocessing, evaluation_crop
 from swinvit.data.loading.dealing import Hand
 from swinvit.data.loading.lanes import Sample, read_rounds
 from swinvit.data.loading.ring import PixelRing
@@ -27,7 +29,6 @@ from swinvit.data.sampling.order import split_evenly
 from swinvit.data.shards.reader import Reader
 from swinvit.errors import UserError
 from swinvit.processes import usable_cores
-from swinvit.recipe.preprocessing import Preprocessing
 from swinvit.recipe.schema import Recipe
 
 MAX_STAND_INS = 20
@@ -168,25 +169,43 @@ def load_steps(
         yield from batches
 
 
+def _read_what_can_be(reader: Reader, rows: np.ndarray) -> list[bytes | UserError]:
+    """One loose file may be unreadable while its neighbours are sound."""
+    if reader.dataset.files is None:
+        return list(reader.read(rows))
+    images: list[bytes | UserError] = []
+    for row in rows[:, None]:
+        try:
+            images += reader.read(row)
+        except UserError as error:
+            images.append(error)
+    return images
+
+
 def _decode_for_evaluation(
-    reader: Reader, rows: np.ndarray, stretches: list[range], inputs: Preprocessing, ring: PixelRing, blanks_bad: bool
-) -> Iterator[None]:
-    """A stretch is this worker's indices into `rows` for one round."""
+    reader: Reader, rows: np.ndarray, stretches: list[range], inputs: Preprocessing, ring: PixelRing
+) -> Iterator[list[BadSample]]:
+    """A stretch is this worker's indices into `rows` for one round. A bad image is left black."""
     for stretch in stretches:
-        for index, image in zip(stretch, reader.read(rows[stretch.start : stretch.stop])):
+        bad = []
+        for index, image in zip(stretch, _read_what_can_be(reader, rows[stretch.start : stretch.stop])):
             batch, position = divmod(index, ring.images)
             place = ring.batch(batch, inputs.size).numpy()[position]
             try:
+                if isinstance(image, UserError):
+                    raise BadImage(image)
                 place[:] = evaluation_crop(image, inputs)
             except BadImage as error:
-                if blanks_bad:
-                    place[:] = 0
-                    continue
-                raise UserError(
-                    f"Cannot decode {reader.dataset.where(rows[index])}: {error}. A score without it would not be "
-                    "comparable. `swinvit audit` lists all such images."
-                ) from None
-        yield
+                place[:] = 0
+                bad.append(BadSample(int(rows[index]), str(error)))
+        yield bad
+
+
+def _refuse(reader: Reader, sample: BadSample) -> None:
+    raise UserError(
+        f"Cannot decode {reader.dataset.where(sample.row)}: {sample.reason}. A score without it would not be "
+        "comparable. `swinvit audit` lists all such images."
+    )
 
 
 def load_rows(
@@ -196,9 +215,9 @@ def load_rows(
     batch_size: int,
     workers: int,
     device: torch.device,
-    blanks_bad: bool = False,
+    on_bad: Callable[[BadSample], None] | None = None,
 ) -> Iterator[Tensor]:
-    """Yields each row once, in order, normalised, with no padding."""
+    """Yields each row once, in order, normalised, with no padding. Without `on_bad`, a bad image is refused."""
     if not len(rows):
         return
     batch_size = min(batch_size, len(rows))
@@ -208,11 +227,12 @@ def load_rows(
     ring = PixelRing(batches_a_round, batch_size, inputs.size)
     all_rounds = list(_cut(range(len(rows)), batches_a_round * batch_size))
     by_worker = zip(*(split_evenly(of_round, count) for of_round in all_rounds))
-    producers = [
-        partial(_decode_for_evaluation, reader, rows, list(each), inputs, ring, blanks_bad) for each in by_worker
-    ]
+    producers = [partial(_decode_for_evaluation, reader, rows, list(each), inputs, ring) for each in by_worker]
+    on_bad = on_bad or partial(_refuse, reader)
     with closing(ring), closing(in_rounds(producers, in_process=not workers)) as rounds:
-        for of_round, _ in zip(all_rounds, rounds):
+        for of_round, reports in zip(all_rounds, rounds):
+            for sample in chain(*reports):
+                on_bad(sample)
             for batch in _cut(of_round, batch_size):
                 pixels = ring.copy_to(device, batch.start // batch_size, inputs.size)[: len(batch)]
                 yield normalize(pixels, inputs.mean, inputs.std)

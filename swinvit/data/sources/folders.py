@@ -17,6 +17,7 @@ from swinvit.files import digest
 
 IMAGE_SUFFIXES = tuple(f".{extension}" for extension in IMAGE_EXTENSIONS)
 HIDDEN = (".", "__MACOSX")
+LIST_REMEDY = "Paths start at the list's folder. Restore it, or mend its line."
 MAX_STORED_SIZE = 2**32 - 1  # a sample's size is a uint32
 
 
@@ -66,24 +67,30 @@ def _keys_of(paths: Sequence[str]) -> list[str]:
     return [longer.get(row) or short_key(stem) for row, stem in enumerate(stems)]
 
 
-def _stamps_of(name: str, paths: Sequence[str]) -> np.ndarray:
+def _stamp_of(name: str, path: str, keeps_missing: bool) -> tuple[int, int, int, int]:
     try:
-        found = map(os.stat, track(paths, f"Checking the files of {name}", len(paths)))
-        stamps = ((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino) for status in found)
-        return np.fromiter(stamps, FILE_STAMP)
+        status = os.stat(path)
     except OSError as error:
-        raise UserError(
-            f"{name} names {error.filename}: {error.strerror}. Paths start at the list's folder. "
-            f"Restore it, or mend its line."
-        ) from None
+        if keeps_missing:
+            return 0, 0, 0, 0
+        remedy = "Restore it, or remove the link." if os.path.islink(path) else LIST_REMEDY
+        raise UserError(f"{name} names {path}: {error.strerror}. {remedy}") from None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def from_files(name: str, paths: Sequence[str], labels: Sequence[Sequence[int]], classes: list[str] | None) -> Dataset:
+def from_files(
+    name: str,
+    paths: Sequence[str],
+    labels: Sequence[Sequence[int]],
+    classes: list[str] | None,
+    keeps_missing: bool = False,
+) -> Dataset:
     """`labels` has a list for each image."""
     if not paths:
         raise UserError(f"{name} holds no image or shard. Images end in {', '.join(IMAGE_EXTENSIONS)}; shards in tar.")
     keys = _keys_of(paths)
-    stamps = _stamps_of(name, paths)
+    with_progress = track(paths, f"Checking the files of {name}", len(paths))
+    stamps = np.fromiter((_stamp_of(name, path, keeps_missing) for path in with_progress), FILE_STAMP)
     samples = np.zeros(len(paths), SAMPLE)
     samples["key_hash"] = np.fromiter(map(key_hash, keys), np.uint64)
     samples["label"] = [own[0] if own else UNLABELLED for own in labels]
@@ -192,7 +199,7 @@ def _doubt_about(parents: Sequence[str]) -> str | None:
     return None
 
 
-def from_folder(folder: Path) -> Dataset:
+def from_folder(folder: Path, keeps_missing: bool = False) -> Dataset:
     """Each subfolder is a class. Images outside any have no label."""
     others = Counter[str]()
     paths = _images_under(str(folder), others)
@@ -202,7 +209,7 @@ def from_folder(folder: Path) -> Dataset:
     classes = sort_classes(set(tops.values()) - {""})
     labels_of = {name: [label] for label, name in enumerate(classes)}
     labels = [labels_of.get(tops[parent], []) for parent in parents]
-    dataset = from_files(str(folder), paths, labels, classes or None)
+    dataset = from_files(str(folder), paths, labels, classes or None, keeps_missing)
     tables = []
     if not classes and ("csv" in others or "tsv" in others):
         tables = list(folder.glob("*.[ct]sv"))

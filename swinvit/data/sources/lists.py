@@ -224,7 +224,7 @@ def _refuse_two_spellings(path: Path, classes: list[str]) -> None:
             raise UserError(f"{path} has both {other!a} and {name!a} as labels. Spell each class one way.")
 
 
-def from_list(path: Path, fields: Fields = Fields(), as_it_is: bool = False) -> Dataset:
+def from_list(path: Path, fields: Fields = Fields(), as_it_is: bool = False, keeps_missing: bool = False) -> Dataset:
     """With `as_it_is`, a cell is one label whatever it holds."""
     rows = read_list(path, fields)
     cells: set[str] = set()
@@ -245,4 +245,4 @@ def from_list(path: Path, fields: Fields = Fields(), as_it_is: bool = False) -> 
     for cell, names in labels_of.items():
         numbered[cell] = list(dict.fromkeys(number[name] for name in names))  # in order, without repeats
     paths, labels = _one_row_an_image(rows.paths, [numbered.get(cell, []) for cell in rows.cells])
-    return replace(from_files(str(path), paths, labels, classes), unused_fields=rows.unused_columns)
+    return replace(from_files(str(path), paths, labels, classes, keeps_missing), unused_fields=rows.unused_columns)

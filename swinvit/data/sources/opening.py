@@ -102,10 +102,10 @@ def _open_files(source: Source) -> Dataset:
     if source.listing:
         dataset = source.listing()
     elif source.files and source.files.is_file():
-        dataset = from_list(source.files, source.fields, source.as_it_is)
+        dataset = from_list(source.files, source.fields, source.as_it_is, source.keeps_missing)
     else:
         assert source.files
-        dataset = from_folder(source.files)
+        dataset = from_folder(source.files, source.keeps_missing)
     return without_labels(dataset) if source.fields.label == NONE else dataset
 
 

@@ -33,6 +33,7 @@ class Source:
     fields: Fields = field(default_factory=Fields)
     is_confirmed: bool = False  # whether the user or a published layout says that its subfolders are classes
     as_it_is: bool = False  # `#all`, which also makes each cell of a list one label
+    keeps_missing: bool = False  # whether a loose file that is not there stays a row, which cannot be read
 
 
 def is_packed(folder: Path) -> bool:

@@ -59,7 +59,9 @@ def announce(dataset: Dataset, title: str) -> None:
         counts = ", ".join(f"{count:,} .{suffix}" for suffix, count in sorted(dataset.other_files.items()))
         say(f"  Not read: files that are no images ({counts}).")
     if unread := sorted(_WORTH_A_WARNING.intersection(dataset.other_files)):
-        warn(f"{dataset.name} has .{unread[0]} files, which are left out. Convert them to JPEG or PNG, or rename them.")
+        warn(
+            f"{dataset.name} has .{unread[0]} files, which are left out. Convert them to JPEG or PNG, with that suffix."
+        )
 
 
 def _what_to_type(dataset: Dataset) -> str:

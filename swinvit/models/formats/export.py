@@ -1,5 +1,6 @@
-"""Writing weights as a folder that timm or transformers loads by itself. Nothing is approximated."""
+"""Writing weights as a folder that timm, transformers or an ONNX runtime loads by itself. Nothing is approximated."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +12,9 @@ from swinvit.models.card import Card
 from swinvit.models.config import EncoderConfig
 from swinvit.models.custom import CustomConfig
 from swinvit.models.encoder import Encoder, State
-from swinvit.models.formats import timm_format, transformers_format
+from swinvit.models.formats import onnx_format, readme, timm_format, transformers_format
 from swinvit.models.formats.folding import fold_logit_scale
-from swinvit.models.formats.weights import ORIGIN_FILE, assemble, read_weights
+from swinvit.models.formats.weights import ORIGIN_FILE, assemble, load_model, read_weights
 from swinvit.models.vit import ViT
 from swinvit.models.vit_config import ViTConfig
 from swinvit.outputs import Format, Output
@@ -30,6 +31,7 @@ def _recognise(folder: Path) -> list[str]:
 
 
 EXPORT = Format("export", ("config.json", "model.safetensors", PREPROCESSOR, ORIGIN_FILE), recognise=_recognise)
+Describe = Callable[[Card], str]  # the text of a model card
 
 
 def _without_head(model: Encoder, config: EncoderConfig, state: State) -> tuple[EncoderConfig, State]:
@@ -67,11 +69,22 @@ def _as_libraries_have_it(model: Encoder, library: str, backbone: bool) -> tuple
     return replace(model.card, config=config, classes=None if backbone else model.card.classes), state
 
 
-def export(weights: str, out: Path, library: str = "timm", backbone: bool = False, ema: bool = False) -> None:
-    output = Output(out, EXPORT)
+def _export_to_onnx(weights: str, output: Output, backbone: bool, ema: bool, code: str | None) -> Card:
+    model = load_model(weights, ema, code)
+    gives_features = backbone or not model.card.config.num_classes
+    with output.replacing() as folder:
+        onnx_format.write(model, folder, gives_features)
+    return (
+        replace(model.card, classes=None, config=replace(model.card.config, num_classes=0)) if backbone else model.card
+    )
+
+
+def _export_to_library(weights: str, output: Output, library: str, backbone: bool, ema: bool) -> Card:
     card, state = read_weights(weights, ema)
     if isinstance(card.config, CustomConfig):
-        raise UserError(f"{library} cannot build {card.config.name}. Share the checkpoint together with that code.")
+        raise UserError(
+            f"{library} cannot build {card.config.name}. Share the checkpoint with that code, or use --format onnx."
+        )
     card, state = _as_libraries_have_it(assemble(card, state), library, backbone)
     value_range = card.preprocessing.value_range
     if value_range:
@@ -88,3 +101,23 @@ def export(weights: str, out: Path, library: str = "timm", backbone: bool = Fals
         }
         for name, content in files.items():
             write_json(folder / name, content)
+    return card
+
+
+def export(
+    weights: str,
+    out: Path,
+    library: str = "timm",
+    backbone: bool = False,
+    ema: bool = False,
+    code: str | None = None,
+    describe: Describe | None = None,
+) -> None:
+    if library == "onnx":
+        card = _export_to_onnx(weights, Output(out, onnx_format.ONNX), backbone, ema, code)
+    elif code:
+        raise UserError(f"--model is for --format onnx, since {library} cannot build a model of your own.")
+    else:
+        card = _export_to_library(weights, Output(out, EXPORT), library, backbone, ema)
+    if describe:
+        readme.write(out, describe(card))

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.errors import UserError
 from swinvit.models.baseline import BaselineConfig, import_timm
 from swinvit.models.card import Card
 from swinvit.models.encoder import State
 from swinvit.models.formats.timm_arguments import Arguments, TimmModel, as_our_model, as_timm_model
-from swinvit.recipe.preprocessing import Preprocessing
 
 LUMA = (0.299, 0.587, 0.114)  # with which Pillow makes an image grey
 # With these, create_model would open files that the weights name.

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from swinvit.data.images.preprocessing import Preprocessing
 from swinvit.errors import UserError
 from swinvit.models.card import Card
 from swinvit.models.catalog import build
 from swinvit.models.encoder import State
 from swinvit.models.formats.transformers_models import KINDS, MASK_TOKEN, Kind, kind_for
 from swinvit.models.formats.transformers_names import their_names
-from swinvit.recipe.preprocessing import Preprocessing
 
 _RESAMPLE = {2: "bilinear", 3: "bicubic"}
 

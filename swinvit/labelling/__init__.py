@@ -1,0 +1,1 @@
+"""`predict` and `embed`: running weights over any images, labelled or not."""
