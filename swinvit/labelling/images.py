@@ -16,6 +16,7 @@ from swinvit.data.shards.contents import Contents
 from swinvit.data.shards.reader import Reader
 from swinvit.data.sources.folders import IMAGE_SUFFIXES, from_files
 from swinvit.data.sources.layouts.finding import find_layout
+from swinvit.data.sources.lists import LIST_SUFFIXES
 from swinvit.data.sources.opening import open_source
 from swinvit.data.sources.source import AS_IT_IS
 from swinvit.data.sources.understanding import announce
@@ -55,7 +56,8 @@ class Request:
         """All of a folder of images, whatever its subfolders are called. Of shards, one split at a time."""
         if self.data.lower().endswith(IMAGE_SUFFIXES) and os.path.isfile(self.data):
             return from_files(path := os.path.abspath(self.data), [path], [[]], None)
-        fields = Fields(self.image_field)
+        is_list = self.data.lower().endswith(LIST_SUFFIXES)  # its labels, which are not needed, might be refused
+        fields = Fields(self.image_field, NONE if is_list else None)
         layout = find_layout(self.data, fields)
         is_loose = not any(source.shards or source.index for source in layout.splits.values())
         if is_loose and os.path.isdir(self.data) and not layout.kind.startswith("CIFAR"):

@@ -48,6 +48,7 @@ def _adopt_earlier(folder: Path, stem: str, task: Task, card: Card, recipe: Reci
     for stored in folder.parent.glob(f"{stem}-*/*/{RECIPE}"):
         known_then = dict(flatten(read_mapping(stored)))
         settings_then = {key: value for key, value in settings.items() if key in known_then}
+        settings_then["model.name"] = known_then["model.name"]  # it had a default then
         key_then = digest(settings_then, card.origin.checksum, stamp, task.train.rows.tobytes())
         earlier = stored.parents[1]
         if earlier.name == f"{stem}-{key_then[:FINETUNE_KEY_DIGITS]}":
