@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import yaml
 from helpers import ROOT, call, picture, series, train
 
 import swinvit
@@ -13,6 +14,11 @@ from swinvit.data.shards.reader import Reader
 from swinvit.data.sources.opening import open_dataset
 from swinvit.dedup.fingerprint import fingerprint
 from swinvit.errors import UserError
+from swinvit.files import digest
+from swinvit.recipe.loading import settings_of
+from swinvit.recipe.schema import ARCHITECTURE_KEYS
+from swinvit.runs.identity import training_settings
+from swinvit.transfer.tasks import open_tasks
 
 
 @pytest.fixture
@@ -86,3 +92,22 @@ def test_weights_of_an_unsealed_list_are_clean_if_a_new_scan_excludes_the_same(v
     assert call("evaluate", "run", "test", "--leaks", "dedup", "--json")["clean"]["n"] == 2
     call("dedup", "packed", "--against", "all=packed", "--out", "dedup")
     assert call("evaluate", "run", "test", "--leaks", "dedup", "--json")["clean"]["n"] == 1
+
+
+def test_a_fine_tuning_folder_is_found_under_its_first_name(v1):
+    """That name covers the weights' path, so no sample can be stored. The recipe is put as the first release had it."""
+    settings = ["--set=train.steps=2", "--set=data.image_size=16", "--set=optim.warmup=0", "--lr=0.01"]
+    command = ["transfer", "run", "--task=t=packed", "--protocol=finetune", *settings, "--out=out"]
+    call(*command)
+    (run,) = v1.glob("out/finetune/*/final-*-seed-0")
+    (task,) = open_tasks(["t=packed"])
+    then = ["model.name=vit_base_patch16_224", *(f"model.{key}=null" for key in ARCHITECTURE_KEYS)]
+    recipe = swinvit.load_recipe(run / "recipe.yaml", [*then, "optim.lr=0", "train.batch_size=512"])
+    (run / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+    dataset = task.pool.reader.dataset
+    stamp = digest(dataset.fingerprint, 0, [shard.mtime_ns for shard in dataset.shards])
+    weights = swinvit.load_model("run").card.origin.checksum
+    key = digest(training_settings(settings_of(recipe)), weights, stamp, task.train.rows.tobytes())
+    run.parent.rename(run.parent.with_name(f"t-vit-{key[:8]}"))
+    call(*command)
+    assert list(v1.glob("out/finetune/*")) == [run.parent]
