@@ -1,6 +1,7 @@
-"""python benchmarks/loader.py PHOTOS: images/s on one core, from shards to normalised 224 px batches.
+"""python benchmarks/loader.py PHOTOS: images/s on one core, from shards to normalised batches.
 
-Every side reads the same shards, crops and flips at random, and resizes with antialiased bicubic filtering.
+Every side reads the same images, crops and flips at random, and resizes with antialiased bicubic filtering. The peers
+read shards without block maps, which they would only have to skip. Each is timed in several settings, and its best counts.
 """
 
 import sys
@@ -8,7 +9,7 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-from common import best_of, on_one_core, show_rates
+from common import best_of, on_one_core
 
 on_one_core()
 import timm.data
@@ -19,71 +20,94 @@ import swinvit
 from swinvit.prepare.pack import pack
 from swinvit.prepare.pack_plan import PackOptions
 
-BATCH, STEPS, COPIES = 64, 8, 8
+BATCH, COPIES, ROUNDS = 64, 8, 3
+STEPS = 32  # an epoch, so that every side reads as much as it decodes
 AUGMENTED = ["augment.randaugment=9", "augment.mixup=0.8", "augment.cutmix=1", "augment.erase=0.25"]
 
 
-def ours(folder, augmented):
-    settings = [f"data.train={folder}", "data.image_size=224", "augment.crop_area=0.08", f"train.batch_size={BATCH}"]
-    return swinvit.train_batches(
-        swinvit.load_recipe("tiny_vit", [*settings, "train.epochs=99", *AUGMENTED * augmented])
-    )
+def ours(folder, size, *more):
+    settings = [f"data.train={folder}", f"data.image_size={size}", "augment.crop_area=0.08", "train.epochs=99"]
+    return swinvit.train_batches(swinvit.load_recipe("tiny_vit", [*settings, f"train.batch_size={BATCH}", *more]))
 
 
-def with_timm(shards, augmented):
+def with_timm(shards, size, augmented=False):
     """With timm's prefetcher split: uint8 from the workers, then normalisation and erasing on whole batches."""
     policy = "rand-m9-mstd0.5-inc1" if augmented else None
     transform = timm.data.create_transform(
-        224, True, color_jitter=None, auto_augment=policy, interpolation="bicubic", use_prefetcher=True
+        size, True, color_jitter=None, auto_augment=policy, interpolation="bicubic", use_prefetcher=True
     )
-    samples = (
-        webdataset.WebDataset(shards, resampled=True, shardshuffle=False)
-        .shuffle(64)
-        .decode("pil")
-        .to_tuple("jpg", "cls")
-    )
+    stream = webdataset.WebDataset(shards, resampled=True, shardshuffle=False).shuffle(64)
+    samples = stream.decode("pil").to_tuple("jpg", "cls")
     collate = timm.data.FastCollateMixup(0.8, 1.0, num_classes=250) if augmented else timm.data.loader.fast_collate
     erase = timm.data.random_erasing.RandomErasing(0.25, mode="pixel", device="cpu") if augmented else lambda x: x
     for images, labels in torch.utils.data.DataLoader(samples.map_tuple(transform, int), BATCH, collate_fn=collate):
         yield erase(images.float().sub_(127.5).div_(127.5)), labels
 
 
-def with_dali(shards):
+def with_dali(shards, size, batch=BATCH, fused=False):
+    """It decodes only the crop's columns. A smaller batch stays in the cache, and `fused` flips while it resizes."""
     from nvidia.dali import fn, pipeline_def, types
 
     @pipeline_def(
-        batch_size=BATCH, num_threads=1, device_id=None, prefetch_queue_depth=1, exec_async=False, exec_pipelined=False
+        batch_size=batch, num_threads=1, device_id=None, prefetch_queue_depth=1, exec_async=False, exec_pipelined=False
     )
     def pipeline():
         data, labels = fn.readers.webdataset(paths=shards, ext=["jpg", "cls"], random_shuffle=True, initial_fill=64)
         crops = fn.decoders.image_random_crop(data, device="cpu", random_area=[0.08, 1], num_attempts=10)
-        resized = fn.resize(crops, size=[224, 224], interp_type=types.INTERP_CUBIC, antialias=True)
-        return fn.crop_mirror_normalize(resized, mean=127.5, std=127.5, mirror=fn.random.coin_flip()), labels
+        filtering = {"interp_type": types.INTERP_CUBIC, "antialias": True}
+        flips = fn.random.coin_flip()
+        if fused:
+            resized = fn.resize_crop_mirror(crops, size=[size, size], mirror=flips, **filtering)
+            return fn.crop_mirror_normalize(resized, mean=127.5, std=127.5), labels
+        resized = fn.resize(crops, size=[size, size], **filtering)
+        return fn.crop_mirror_normalize(resized, mean=127.5, std=127.5, mirror=flips), labels
 
     running = pipeline()
     while True:
-        yield running.run()
+        yield [running.run() for _ in range(BATCH // batch)]
 
 
-def compare(title, **loaders):
+def peers(shards, size):
+    return {
+        "timm": with_timm(shards, size),
+        "DALI": with_dali(shards, size),
+        "DALI, batches of 8": with_dali(shards, size, batch=8),
+        "DALI, batches of 8, fused flip": with_dali(shards, size, batch=8, fused=True),
+    }
+
+
+def compare(title, own, others):
     def drain(batches):
+        next(batches)
         return lambda: sum(1 for _ in islice(batches, STEPS))
 
-    show_rates(title, BATCH * STEPS, best_of(3, **{name: drain(batches) for name, batches in loaders.items()}))
+    times = best_of(ROUNDS, **{name: drain(batches) for name, batches in (own | others).items()})
+    best_peer = min(times[name] for name in others)
+    print(title)
+    for name, seconds in times.items():
+        print(f"  {name:32} {BATCH * STEPS / seconds:6,.0f} images/s  {best_peer / seconds:.2f}x", flush=True)
+
+
+def compare_all(title, mapped, plain):
+    shards = sorted(map(str, plain.glob("*.tar")))
+    own = {"swinvit": ours(mapped, 224), "swinvit, no block maps": ours(plain, 224)}
+    compare(f"{title}, to 224 px", own, peers(shards, 224))
+    augmented = {"swinvit": ours(mapped, 224, *AUGMENTED)}
+    compare(f"{title}, with RandAugment, mixing and erasing", augmented, {"timm": with_timm(shards, 224, True)})
+    own = {
+        f"swinvit, {n} repeats": ours(mapped, 96, f"ramp.stages=[{{until: 0.99, repeats: {n}}}]") for n in (1, 2, 3, 4)
+    }
+    compare(f"{title}, to 96 px", own, peers(shards, 96))
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as work:
-        photos = sorted(Path(sys.argv[1]).absolute().glob("*/*"))
-        (listed := Path(work) / "photos.csv").write_text("".join(f"{p},{p.parent.name}\n" for p in photos) * COPIES)
-        for title, side in {"original size": None, "256 px": 256}.items():
-            pack(str(listed), folder := Path(work) / title, PackOptions(short_side=side))
-            shards = sorted(map(str, folder.glob("*.tar")))
-            compare(
-                f"{title}, crop and flip",
-                swinvit=ours(folder, False),
-                timm=with_timm(shards, False),
-                DALI=with_dali(shards),
-            )
-            compare(f"{title}, RandAugment, mixing", swinvit=ours(folder, True), timm=with_timm(shards, True))
+        photos = sorted(path for path in Path(sys.argv[1]).absolute().rglob("*") if path.is_file())
+        listed = Path(work) / "photos.csv"
+        listed.write_text("".join(f"{path},{number % 250}\n" for number, path in enumerate(photos)) * COPIES)
+        for title, side in {"Original size": None, "256 px": 256}.items():
+            folders = [Path(work) / f"{side}-{kind}" for kind in ("mapped", "plain")]
+            for folder, block_maps in zip(folders, (True, False)):
+                pack(str(listed), folder, PackOptions(short_side=side, block_maps=block_maps))
+            compare_all(title, *folders)

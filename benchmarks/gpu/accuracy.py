@@ -69,7 +69,8 @@ class _Images(torch.utils.data.Dataset):
 
     def __init__(self, corpus):
         recipe, rows = corpus.recipe, np.arange(len(corpus.mixture))
-        self.encoded, self.labels = corpus.mixture.read(rows), corpus.mixture.labels(rows)[:, 0].tolist()
+        self.encoded = [image.data for image in corpus.mixture.read(rows)]
+        self.labels = corpus.mixture.labels(rows)[:, 0].tolist()
         self.order = corpus.order.batches(0, corpus.timeline.total).ravel()
         self.transform = timm.data.create_transform(
             recipe.data.image_size,

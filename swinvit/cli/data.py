@@ -43,6 +43,9 @@ def pack(
     exclude: Annotated[
         list[Path] | None, typer.Option(help="Leave out the samples in this list, such as dedup's exclude.txt.")
     ] = None,
+    block_maps: Annotated[
+        bool, typer.Option(help="Store where each JPEG's blocks lie, so that training decodes only its crops.")
+    ] = True,
     patience_minutes: Patience = None,
     stage: Annotated[str | None, typer.Option(help="With --part: scan, merge, hash or write.")] = None,
     part: Part = None,
@@ -66,6 +69,7 @@ def pack(
         min_class_size=min_class_size,
         merge_duplicates=merge_duplicates,
         exclude=[str(path.absolute()) for path in exclude] if exclude else None,
+        block_maps=block_maps,
     )
     task = ArrayTask.parse(part) if part else None
     packing.pack(source, out, options, stage, task, _patience_or_default(patience_minutes))

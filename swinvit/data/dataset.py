@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,6 +18,19 @@ UNLABELLED = -2
 IMAGE_EXTENSIONS = ("jpg", "jpeg", "webp", "png", "gif", "bmp", "tif", "tiff", "ppm", "pgm", "avif")
 MAX_IMAGE_BYTES = 1 << 28
 MAX_CLASSES = 10_000_000
+MIN_MAPPED_BYTES = 8192  # a smaller image is decoded whole in no more time than it takes to cut it
+IMAGE_BYTES_A_MAP_BYTE = 14
+
+
+class Encoded(NamedTuple):
+    """An image's file, and the block map that `pack` may have stored with it."""
+
+    data: bytes
+    block_map: bytes = b""
+
+
+def max_map_bytes(image_bytes: int) -> int:
+    return image_bytes // IMAGE_BYTES_A_MAP_BYTE if image_bytes >= MIN_MAPPED_BYTES else 0
 
 
 def key_hash(key: str) -> int:

@@ -6,7 +6,7 @@ run from -1 to 1.
 
 import numpy as np
 
-from swinvit.dedup.compiling import compiled
+from swinvit.kernels.compiling import compiled
 
 kernel = compiled(fastmath={"reassoc", "contract", "arcp", "nsz"}, error_model="numpy")
 IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])

@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from swinvit.data.images.decode import decode, glance, values_if_deep
-from swinvit.dedup.compiling import compiled
+from swinvit.kernels.compiling import compiled
 
 VERSION = 2
 SIDE = 48

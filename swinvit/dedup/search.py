@@ -11,8 +11,8 @@ import torch
 
 from swinvit.data.dataset import blocks
 from swinvit.data.randomness import key, permutation
-from swinvit.dedup.compiling import compiled
 from swinvit.dedup.views import BOXES, DIMENSIONS, MIRROR, describe
+from swinvit.kernels.compiling import compiled
 
 CANDIDATES = 12  # for each corpus image
 MIN_COSINE = 0.6  # descriptors that agree less are not worth aligning

@@ -15,6 +15,7 @@ from swinvit.train.memory import HEADROOM, MemoryEstimate, groups_of
 from swinvit.train.micro_batch import largest_that_fits
 
 IMAGES_PER_CORE = 400  # what each worker decoded of photos at their original size, while they fed an H100
+COST_OF_A_REPEAT = 0.25  # of the first crop: it is resized too, and more of the picture has to be decoded
 CUDA_CONTEXT_BYTES = 1e9
 SMALL_MICRO_BATCH = 32  # below this a GPU is taken to lose speed in proportion
 RECOMPUTE_COST: dict[int | Literal["selective"], float] = {0: 1.0, 2: 7 / 6, "selective": 1.08, 1: 4 / 3}
@@ -47,6 +48,19 @@ class Cluster:
 
 
 @dataclass(frozen=True)
+class PhaseWork:
+    """What one of the run's phases asks of the GPU and of the loader."""
+
+    share_of_steps: float
+    flop_an_image: float
+    repeats: int
+
+    @property
+    def images_per_core(self) -> float:
+        return IMAGES_PER_CORE * self.repeats / (1 + COST_OF_A_REPEAT * (self.repeats - 1))
+
+
+@dataclass(frozen=True)
 class Estimate:
     """For each GPU."""
 
@@ -60,6 +74,7 @@ class Estimate:
     step_s: float
     waiting_for_network_s: float
     waiting_for_data_s: float
+    cores: int  # with which no phase waits for the loader
 
 
 def _transfer_seconds(transfer: Transfer, cluster: Cluster) -> float:
@@ -93,7 +108,7 @@ def update_seconds(objective: Objective, size: ModelSize, layout: Layout, cluste
     return seconds
 
 
-def estimate(objective: Objective, parallel: Parallel, cluster: Cluster, flop_an_image: float) -> Estimate:
+def estimate(objective: Objective, parallel: Parallel, cluster: Cluster, phases: list[PhaseWork]) -> Estimate:
     recipe, checkpointing = objective.recipe, parallel.activation_checkpointing
     precision = "bf16" if recipe.train.precision == "auto" else recipe.train.precision
     shard_ranks = cluster.node_size if parallel.within_nodes else 0
@@ -108,12 +123,21 @@ def estimate(objective: Objective, parallel: Parallel, cluster: Cluster, flop_an
     micro = min(micro, share)
     layout = replace(layout, micro_steps=micro_steps_for(recipe, cluster.gpus, micro))
 
+    flop_an_image = sum(phase.share_of_steps * phase.flop_an_image for phase in phases)
     computing = flop_an_image * share / (cluster.peak_tflops * 1e12 * cluster.mfu)
     computing *= RECOMPUTE_COST.get(checkpointing) or 1 + 1 / 3 / int(checkpointing)
     computing *= max(1, min(share, SMALL_MICRO_BATCH) / micro)
     network = network_seconds(memory.size, computing, layout, cluster)
     busy = computing + network + update_seconds(objective, memory.size, layout, cluster)
-    decoding = share / (IMAGES_PER_CORE * max(1, cluster.cores - 1)) if cluster.cores else 0.0
+    waiting_for_data = 0.0
+    decoding_cores = 0.0
+    for phase in phases:
+        busy_in_phase = busy + computing * (phase.flop_an_image / flop_an_image - 1)
+        on_one_core = share / phase.images_per_core
+        decoding_cores = max(decoding_cores, on_one_core / busy_in_phase)
+        if cluster.cores:
+            decoding = on_one_core / max(1, cluster.cores - 1)
+            waiting_for_data += phase.share_of_steps * max(0.0, decoding - busy_in_phase)
     return Estimate(
         zero=layout.zero,
         within_nodes=parallel.within_nodes,
@@ -122,9 +146,10 @@ def estimate(objective: Objective, parallel: Parallel, cluster: Cluster, flop_an
         state_gb=memory.state / 1e9,
         peak_gb=memory.peak(micro) / 1e9,
         fits=memory.peak(micro) <= room,
-        step_s=max(busy, decoding),
+        step_s=busy + waiting_for_data,
         waiting_for_network_s=network,
-        waiting_for_data_s=max(0.0, decoding - busy),
+        waiting_for_data_s=waiting_for_data,
+        cores=1 + math.ceil(decoding_cores),
     )
 
 

@@ -1,6 +1,5 @@
 """Checking a recipe and its data on a login node, and estimating what the run will take."""
 
-import math
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,10 +7,10 @@ import torch
 
 from swinvit.errors import UserError, nearest
 from swinvit.jobs.estimates import (
-    IMAGES_PER_CORE,
     LINK_EFFICIENCY,
     Cluster,
     Estimate,
+    PhaseWork,
     best_of,
     estimate,
     layouts_to_compare,
@@ -110,7 +109,7 @@ def _warnings(own: Estimate, timeline: Timeline, share: int) -> list[str]:
     if own.waiting_for_data_s:
         warnings.append(
             f"The GPUs would wait for the loader for about {own.waiting_for_data_s / own.step_s:.0%} of a step. "
-            "Ask for more cores, or pack with --short-side."
+            "Ask for more cores, pack with --short-side, or give the stages of ramp.stages more repeats."
         )
     if timeline.steps(timeline.recipe.optim.warmup) >= timeline.total:
         warnings.append("The run ends within its warm-up. Lower optim.warmup.")
@@ -126,14 +125,19 @@ def make_plan(
     with torch.device("cpu" if recipe.model.init or code_in(recipe) else "meta"):
         objective = build_objective(recipe, data.classes)
     total, batch, share = data.timeline.total, recipe.train.batch_size, len(shares(recipe, cluster.gpus)[0])
-    flop = Compute(data.timeline, objective).of(range(total))
+    compute = Compute(data.timeline, objective)
+    flop = compute.of(range(total))
+    phases = [
+        PhaseWork(len(phase.steps) / total, compute.of(phase.steps) / len(phase.steps) / batch, phase.repeats)
+        for phase in data.timeline.phases()
+        if phase.steps
+    ]
     layouts = [recipe.parallel, *layouts_to_compare(recipe.parallel, cluster)]
-    own, *others = (estimate(objective, layout, cluster, flop / total / batch) for layout in layouts)
+    own, *others = (estimate(objective, layout, cluster, phases) for layout in layouts)
     best = best_of([own, *others])
 
     checkpoint_gb, disk_gb = _disk_gb(objective, data.timeline)
     images_per_s = batch / own.step_s
-    unhindered_per_gpu = share / (own.step_s - own.waiting_for_data_s)
     return {
         "parameters": sum(weight.numel() for weight in objective.parameters()),
         "samples": data.samples,
@@ -151,7 +155,7 @@ def make_plan(
         "estimated_hours": total * own.step_s / 3600,
         "estimated_images_per_s": images_per_s,
         "estimated_read_mb_s": data.sample_bytes and images_per_s * data.sample_bytes / 1e6,
-        "estimated_cores_per_gpu": 1 + math.ceil(unhindered_per_gpu / IMAGES_PER_CORE),
+        "estimated_cores_per_gpu": own.cores,
         "estimated_for_this_recipe": asdict(own),
         "estimated_layouts": list(map(asdict, others)),
         "recommended": best and asdict(best),

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from swinvit.console import say
-from swinvit.data.loading.loader import BadSample
+from swinvit.data.loading.cropping import BadSample
 from swinvit.data.shards.reader import Reader
 from swinvit.errors import Outage, UserError
 from swinvit.parallel.inference import Runner

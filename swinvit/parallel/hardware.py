@@ -129,7 +129,7 @@ def _read_mb_s(corpus: Corpus, share: range, step: int) -> float:
     first_lane = corpus.order.lanes_over(share).start
     rows = next(corpus.order.windows(first_lane, step))
     began = time.perf_counter()
-    size = sum(map(len, corpus.mixture.read(np.asarray(rows))))
+    size = sum(len(image.data) for image in corpus.mixture.read(np.asarray(rows)))
     return size / (time.perf_counter() - began) / 1e6
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from swinvit.console import Progress
 from swinvit.data.images.preprocessing import Preprocessing
-from swinvit.data.loading.loader import BadSample, default_workers, load_rows
+from swinvit.data.loading.cropping import BadSample
+from swinvit.data.loading.loader import default_workers, load_rows
 from swinvit.data.sampling.order import split_evenly
 from swinvit.data.sampling.splits import Split
 from swinvit.data.shards.reader import Reader

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from swinvit.data.dataset import Dataset
+from swinvit.data.dataset import Dataset, Encoded
 from swinvit.data.images.augment import augment
 from swinvit.data.images.crops import CROP_DRAWS, Crop, training_crops
 from swinvit.data.images.custom import CustomAugmentation
@@ -71,7 +71,7 @@ def _augmented(images: list[bytes], recipe: Recipe, value_range: ValueRange | No
     positions = range(len(images))
     all_draws = uniform(key(0, "crop"), positions, CROP_DRAWS).tolist()
     requests = [[Crop(recipe.augment, draws, size)] for draws in all_draws]
-    crops = [training_crops(data, request, value_range)[0] for data, request in zip(images, requests)]
+    crops = [training_crops(Encoded(data), request, value_range)[0] for data, request in zip(images, requests)]
     pixels = torch.from_numpy(np.ascontiguousarray(crops))
     if custom := CustomAugmentation.of(recipe.augment):
         pixels = custom(pixels, Draws(0, 0, positions, pixels.device))

@@ -159,7 +159,7 @@ class _Packing:
             return
         own = plan_shards(out, SHARD_NAMES[self.role], plan.train, plan.per_shard, work / receipt.lists)
         held_out = plan_shards(out / VAL, SHARD_NAMES[VAL], plan.val, plan.per_shard, work / receipt.lists)
-        write_shards(plan, dataset, task.share(own + held_out), options.short_side)
+        write_shards(plan, dataset, task.share(own + held_out), options)
         if stage is None:
             receipt.finish(stamp, dataset)
             self._conclude(plan, own, held_out)

@@ -45,6 +45,7 @@ class PackOptions:
     image_field: str | None = None
     caption_field: str | None = None
     exclude: list[str] | None = None
+    block_maps: bool = True
 
     @property
     def fields(self) -> Fields:

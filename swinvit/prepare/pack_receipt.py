@@ -89,6 +89,7 @@ class Receipt:
         self.lists = digest(list(map(_digest_of_list, self.list_paths)))
         address = source.shards or str(source.index or source.files or source.name)
         request = asdict(options) | {"source": digest(address)}
+        del request["block_maps"]  # the samples are the same with them and without
         if not self.path.exists():
             output.reserve()
             with locked(output.folder / PACKING / "claim.lock"):

@@ -17,7 +17,7 @@ from swinvit.data.shards.writer import write_shard
 from swinvit.data.sources.layouts.by_name import TIMM_INFO
 from swinvit.data.sources.source import PACKED_INDEX
 from swinvit.files import write_json, write_text
-from swinvit.prepare.pack_plan import Plan
+from swinvit.prepare.pack_plan import PackOptions, Plan
 from swinvit.prepare.pack_receipt import CLASSES, pack_output
 from swinvit.processes import parallel_map
 
@@ -49,16 +49,17 @@ def plan_shards(folder: Path, split: str, rows: np.ndarray, per_shard: int, work
     ]
 
 
-def write_shards(plan: Plan, dataset: Dataset, shards: Sequence[PlannedShard], short_side: int | None) -> None:
+def write_shards(plan: Plan, dataset: Dataset, shards: Sequence[PlannedShard], options: PackOptions) -> None:
     reader = Reader(dataset)
     pending = [shard for shard in shards if not shard.is_written()]
 
     def write(number: int) -> None:
         shard = pending[number]
-        stamped, found = write_shard(shard.path, plan.samples(reader, shard.rows, short_side))
+        samples = plan.samples(reader, shard.rows, options.short_side)
+        stamped, found = write_shard(shard.path, samples, options.block_maps)
         write_part(shard.part, stamped, found)
 
-    if short_side and pending:
+    if options.short_side and pending:
         import_module("swinvit.data.images.crops")  # once, and not in every worker
     list(parallel_map(write, range(len(pending)), "Writing shards"))
 

@@ -263,12 +263,14 @@ class Stage(Section):
     until: Annotated[float, Field(gt=0, lt=1)]
     image_size: PositiveInt | None = None
     patch_drop: Rate = 0.0
+    repeats: Annotated[int, Field(ge=1, le=8)] = 1
 
 
 class Ramp(Section):
     stages: list[Stage] = []
     """Training begins with these cheaper stages, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`. `until` is
-    a fraction of the run, and no stage's images are larger than `data.image_size`."""
+    a fraction of the run, and no stage's images are larger than `data.image_size`. With `repeats`, up to 8, each
+    decoded image gives that many crops to different steps, so that fewer cores can feed a GPU."""
     augment_from: Probability = 1.0
     """RandAugment's magnitude, the colour jitter and the chances of mixing and erasing start at this fraction of
     their values, and rise linearly to the full values."""

@@ -12,6 +12,7 @@ class Phase:
     steps: range
     image_size: int
     patch_drop: float
+    repeats: int = 1
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Timeline:
         phases, start = [], 0
         for stage, image_size in zip(self.recipe.ramp.stages, self.recipe.stage_sizes):
             end = int(stage.until * self.total)
-            phases.append(Phase(range(start, end), image_size, stage.patch_drop))
+            phases.append(Phase(range(start, end), image_size, stage.patch_drop, stage.repeats))
             start = end
         return [*phases, Phase(range(start, self.total), self.recipe.data.image_size, 0.0)]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swinvit.data.corpus import Corpus
 from swinvit.data.loading.bad_samples import BadSamples
-from swinvit.data.loading.loader import BadSample
+from swinvit.data.loading.cropping import BadSample
 from swinvit.errors import Diverged
 from swinvit.optim.loss_scaling import LossScaler
 from swinvit.runs.checkpoints import ScalerState

@@ -17,6 +17,7 @@ from scipy import stats
 from torchvision.transforms import RandomResizedCrop
 
 from swinvit import load_recipe
+from swinvit.data.dataset import Encoded
 from swinvit.data.images import randaugment as ops
 from swinvit.data.images.augment import augment, draw_erasing, draw_mixing, erase, mix
 from swinvit.data.images.crops import CROP_DRAWS, Crop, random_box, training_crops
@@ -27,11 +28,11 @@ from swinvit.recipe.schema import Augment
 
 
 def decode_box(data, choose, size):
-    return decode_boxes(data, lambda height, width: [choose(height, width)], [size])[0]
+    return decode_boxes(Encoded(data), lambda height, width: [choose(height, width)], [size])[0]
 
 
 def training_crop(data, augment, draws, size):
-    return training_crops(data, [Crop(augment, draws, size)])[0]
+    return training_crops(Encoded(data), [Crop(augment, draws, size)])[0]
 
 
 def difference(first, second):

@@ -51,7 +51,7 @@ def test_every_image_keeps_its_own_class(two, address):
     corpus = corpus_of(address)
     rows = np.arange(len(corpus.mixture))
     assert corpus.classes == ["forest", "highway", "industrial", "river"] and len(rows) >= 25
-    assert [two[data] for data in corpus.mixture.read(rows)] == [
+    assert [two[data] for data, _ in corpus.mixture.read(rows)] == [
         corpus.classes[n] for n in corpus.mixture.labels(rows)[:, 0]
     ]
     epoch = corpus.order.batches(0, corpus.order.steps_per_epoch).ravel()
@@ -78,7 +78,7 @@ def test_each_source_has_its_own_exclusions_and_all_must_be_clean(two, tmp_path)
     call("dedup", "b", "--against", "t", "--out", "db")
     both = corpus_of("[a,b]", "data.exclude=[db/exclude.txt,da/exclude.txt]", "data.weights=[1,1]")
     left_out = {path.read_bytes() for path in (tmp_path / "t").iterdir()}
-    assert set(both.mixture.read(np.array(both.excluded))) == left_out
+    assert {data for data, _ in both.mixture.read(np.array(both.excluded))} == left_out
     assert not set(both.excluded) & set(both.order.batches(0, 50).ravel().tolist())
     assert [test.name for test in both.clean_against] == ["t"]
     assert not corpus_of("[a,b]", "data.exclude=da/exclude.txt").clean_against

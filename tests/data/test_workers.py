@@ -22,7 +22,7 @@ from test_order import CPU, orders, recipe_for
 
 from swinvit.data.corpus import open_corpus
 from swinvit.data.images.preprocessing import Preprocessing
-from swinvit.data.loading import loader
+from swinvit.data.loading import cropping, loader
 from swinvit.data.loading.dealing import Hand
 from swinvit.data.loading.workers import in_rounds
 from swinvit.data.sampling.order import Order, split_evenly
@@ -85,7 +85,7 @@ def test_workers_that_share_a_lane_read_nothing_twice(ranks, workers, least_mb):
     assert trace["bytes read / data"] < alone["bytes read / data"] + 0.02 and trace["mean read MB"] > least_mb
 
 
-def decoders_of(function, log):
+def decoders_of(module, function, log):
     """Notes which process decodes each image."""
 
     def noting(*arguments):
@@ -93,15 +93,15 @@ def decoders_of(function, log):
             file.write(f"{os.getpid()}\n")
         return original(*arguments)
 
-    original = getattr(loader, function)
-    return mock.patch.object(loader, function, noting)
+    original = getattr(module, function)
+    return mock.patch.object(module, function, noting)
 
 
 def test_seven_real_workers_share_one_lane_and_four_images_a_step(shapes, tmp_path):
     settings = ["train.batch_size=4", "data.lanes=1", "train.steps=100", "ramp.stages=[{until: 0.5, image_size: 8}]"]
     corpus = open_corpus(recipe_for(shapes / "packed", *settings))
     expected = list(loader.load_steps(corpus, range(4), range(2, 100), 0, CPU))
-    with decoders_of("training_crops", tmp_path / "log"):
+    with decoders_of(cropping, "training_crops", tmp_path / "log"):
         got = list(loader.load_steps(corpus, range(4), range(2, 100), 7, CPU))
     work = Counter((tmp_path / "log").read_text().split()).values()
     assert len(work) == 7 and sum(work) == 98 * 4 and min(work) > 0.8 * max(work)
@@ -114,7 +114,7 @@ def test_evaluation_uses_every_worker_whatever_its_batch_size(shapes, tmp_path, 
     corpus = open_corpus(recipe_for(shapes / "packed", "train.batch_size=4"))
     rows, inputs = np.tile(np.arange(123), 3), Preprocessing.of(corpus.recipe.data)
     expected = torch.cat(list(loader.load_rows(corpus.samples_to_show()[0], rows, inputs, 7, 0, CPU)))
-    with decoders_of("evaluation_crop", tmp_path / "log"):
+    with decoders_of(loader, "evaluation_crop", tmp_path / "log"):
         got = list(loader.load_rows(corpus.samples_to_show()[0], rows, inputs, batch_size, 4, CPU))
     work = Counter((tmp_path / "log").read_text().split()).values()
     assert len(work) == 4 and min(work) > 0.85 * max(work)

@@ -7,8 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from swinvit.data.images.decode import Box, decode_boxes
+from swinvit.data.dataset import Encoded
+from swinvit.data.images.decode import decode_boxes
 from swinvit.data.images.deep import ValueRange, scaling_for
+from swinvit.data.images.jpeg import Box
 from swinvit.recipe.schema import Augment
 
 ATTEMPTS = 10
@@ -76,13 +78,13 @@ class Crop(NamedTuple):
     size: int
 
 
-def training_crops(data: bytes, crops: list[Crop], value_range: ValueRange | None = None) -> list[np.ndarray]:
+def training_crops(image: Encoded, crops: list[Crop], value_range: ValueRange | None = None) -> list[np.ndarray]:
     """Returns each crop [3, size, size], as a view that the caller's copy into its batch makes contiguous."""
 
     def choose(height: int, width: int) -> list[Box]:
         return [random_box(crop.augment, crop.draws, height, width) for crop in crops]
 
-    boxes = decode_boxes(data, choose, [crop.size for crop in crops], scaling_for(value_range))
+    boxes = decode_boxes(image, choose, [crop.size for crop in crops], scaling_for(value_range))
     results = []
     for crop, box in zip(crops, boxes):
         pixels = resize(box, crop.size, crop.size).transpose(2, 0, 1)  # [3, size, size]

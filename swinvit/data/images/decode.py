@@ -7,7 +7,6 @@ An image with more than 8 bits is stretched over its own range, unless a `scalin
 
 import io
 import math
-import re
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -18,39 +17,20 @@ import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps
 
-from swinvit.data.dataset import MAX_IMAGE_BYTES
+from swinvit.data.dataset import MAX_IMAGE_BYTES, Encoded
 from swinvit.data.images.deep import Scaling, deep_values, is_deep, own_range, to_eight_bits
+from swinvit.data.images.jpeg import START, Box, Header, ordinary_header
 
 MAX_PIXELS = 120_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-# This finds an EXIF orientation from 2 to 8, in either byte order.
-_TURNED = re.compile(rb"\x12\x01[\x03\x04]\0\x01\0\0\0[\x02-\x08]|\x01\x12\0[\x03\x04]\0\0\0\x01\0(\0\0)?[\x02-\x08]")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-
-_JPEG_START = b"\xff\xd8"
-_SEGMENT_BYTES = 10  # the marker, the length, and a frame header up to its number of channels
-_HEIGHT_IN_FRAME = 5
-# These are JPEG's markers.
-_PROGRESSIVE_FRAME = 0xC2
-_FRAMES = (0xC0, 0xC1, _PROGRESSIVE_FRAME)  # baseline, extended and progressive
-_EXIF = 0xE1
-_RESTART_INTERVAL = 0xDD
-_START_OF_SCAN = 0xDA
 
 _SHRINKS = (8, 4, 2)  # libjpeg-turbo has fast code for these factors only
 _MIN_SHRUNK_SIDE = 8  # below this, two scale factors could give the same size
 
-Box = tuple[int, int, int, int]  # top, left, height, width
-
 
 class BadImage(Exception):
     pass
-
-
-class _Jpeg(NamedTuple):
-    height: int
-    width: int
-    height_at: int | None  # where the header states the height, if decoding can stop early
 
 
 def _check_pixels(height: int, width: int) -> None:
@@ -58,46 +38,21 @@ def _check_pixels(height: int, width: int) -> None:
         raise BadImage(f"{width}x{height} is above the limit of {MAX_PIXELS:,} pixels")
 
 
-def _ordinary_jpeg(data: bytes) -> _Jpeg | None:
-    """Returns the header of an upright 8-bit grey or colour JPEG, and None for any other image."""
-    if not data.startswith(_JPEG_START):
-        return None
-    at = len(_JPEG_START)
-    found = None
-    has_restarts = False
-    while True:
-        segment = data[at : at + _SEGMENT_BYTES]
-        if len(segment) < _SEGMENT_BYTES or segment[0] != 0xFF:
-            return None
-        marker = segment[1]
-        length = segment[2] << 8 | segment[3]  # which leaves out the marker's two bytes
-        end = at + 2 + length
-        if marker in _FRAMES:
-            bits = segment[4]
-            channels = segment[9]
-            if bits == 8 and channels in (1, 3):
-                height = segment[5] << 8 | segment[6]
-                width = segment[7] << 8 | segment[8]
-                _check_pixels(height, width)
-                height_at = None if marker == _PROGRESSIVE_FRAME else at + _HEIGHT_IN_FRAME
-                found = _Jpeg(height, width, height_at)
-        elif marker == _EXIF and _TURNED.search(data, at, end):
-            return None
-        elif marker == _RESTART_INTERVAL:
-            has_restarts = any(segment[4:6])
-        elif marker == _START_OF_SCAN and found and found.height and found.width:
-            return found._replace(height_at=None) if has_restarts else found
-        at = end
+def _ordinary_jpeg(data: bytes) -> Header | None:
+    jpeg = ordinary_header(data)
+    if jpeg:
+        _check_pixels(jpeg.height, jpeg.width)
+    return jpeg
 
 
-def _turbo(data: bytes, jpeg: _Jpeg, shrink: int, rows: int, colours: str) -> np.ndarray | None:
+def _turbo(data: bytes, jpeg: Header, shrink: int, rows: int, colours: str) -> np.ndarray | None:
     """Returns at least the top `rows` of the image at 1/shrink of its size, or None if libjpeg-turbo complains."""
     rows += 2 * shrink  # chroma is interpolated from the rows below
     height = jpeg.height
-    if jpeg.height_at is not None and rows < height:
+    if jpeg.can_stop_early and rows < height:
         # Most of the time goes into Huffman decoding, which cannot skip but can stop: claim a shorter image.
         height = rows
-        data = b"".join([data[: jpeg.height_at], height.to_bytes(2), memoryview(data)[jpeg.height_at + 2 :]])
+        data = b"".join([data[: jpeg.size_at], height.to_bytes(2), memoryview(data)[jpeg.size_at + 2 :]])
     out_height = math.ceil(height / shrink)
     out_width = math.ceil(jpeg.width / shrink)
     if shrink > 1 and min(out_height, out_width) < _MIN_SHRUNK_SIDE:
@@ -177,7 +132,7 @@ def pixels_of(image: Image.Image, scaling: Scaling) -> np.ndarray:
 
 def values_if_deep(data: bytes) -> np.ndarray | None:
     """Returns the stored values [H, W, channels] of an image with more than 8 bits, and None for any other."""
-    if data.startswith(_JPEG_START):
+    if data.startswith(START):
         return None
     with _as_bad_image(data):
         if not is_deep(_open(data)):
@@ -233,13 +188,38 @@ def _cut(pixels: np.ndarray, box: Box, shrink: int) -> np.ndarray:
     return pixels[rows, columns]
 
 
+def _around(boxes: list[Box]) -> Box:
+    top = min(box[0] for box in boxes)
+    left = min(box[1] for box in boxes)
+    bottom = max(top + height for top, _, height, _ in boxes)
+    right = max(left + width for _, left, _, width in boxes)
+    return top, left, bottom - top, right - left
+
+
+def _from_piece(image: Encoded, jpeg: Header, boxes: list[Box], shrink: int) -> list[np.ndarray] | None:
+    """Decodes only the blocks around the boxes."""
+    from swinvit.data.images import block_map  # numba is slow to import, and small images have no maps
+
+    piece = block_map.cut(image.data, jpeg, image.block_map, _around(boxes), shrink)
+    if piece is None:
+        return None
+    header = jpeg._replace(height=piece.height, width=piece.width)
+    pixels = _turbo(piece.data, header, shrink, piece.height, "RGB")
+    if pixels is None:
+        return None
+    return [_cut(pixels, (top - piece.top, left - piece.left, tall, wide), shrink) for top, left, tall, wide in boxes]
+
+
 def decode_boxes(
-    data: bytes, choose: Callable[[int, int], list[Box]], sizes: list[int], scaling: Scaling = own_range
+    image: Encoded, choose: Callable[[int, int], list[Box]], sizes: list[int], scaling: Scaling = own_range
 ) -> list[np.ndarray]:
     """Returns the boxes that `choose(height, width)` picks, decoding no more than results of those `sizes` need."""
+    data = image.data
     if jpeg := _ordinary_jpeg(data):
         boxes = choose(jpeg.height, jpeg.width)
         shrink = min(_shrink_for(height, width, size) for (_, _, height, width), size in zip(boxes, sizes))
+        if image.block_map and (cut_out := _from_piece(image, jpeg, boxes, shrink)):
+            return cut_out
         last_row = max(top + height for top, _, height, _ in boxes)
         pixels = _turbo(data, jpeg, shrink, last_row, "RGB")
         if pixels is not None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from swinvit.console import warn
 from swinvit.data.corpus import Corpus
-from swinvit.data.loading.loader import BadSample
+from swinvit.data.loading.cropping import BadSample
 from swinvit.errors import UserError
 from swinvit.files import append_record, read_records
 

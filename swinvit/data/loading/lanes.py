@@ -1,4 +1,7 @@
-"""Reading a worker's samples ahead of need, window by window along its lanes."""
+"""Reading a worker's samples ahead of need, window by window along its lanes.
+
+Steps here count the batches of the sample order. `sampling/repeats.py` says which training steps use each.
+"""
 
 import math
 from collections import deque
@@ -6,6 +9,7 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+from swinvit.data.dataset import Encoded
 from swinvit.data.loading.dealing import Hand, Part
 from swinvit.data.sampling.mixture import Mixture
 
@@ -18,7 +22,7 @@ class Sample(NamedTuple):
     step: int
     position: int  # in the global batch
     row: int
-    image: bytes  # still encoded
+    image: Encoded
 
 
 class _Lane:
@@ -30,7 +34,7 @@ class _Lane:
         self.parts = hand.parts(lane, step)
         self.steps_ahead = max(MIN_STEPS_AHEAD, math.ceil(hand.order.window / 4 / hand.order.quota(lane)))
         self.ready: deque[Sample] = deque()
-        self.coming: deque[tuple[Part, Future[list[bytes]]]] = deque()
+        self.coming: deque[tuple[Part, Future[list[Encoded]]]] = deque()
         self.requested_until = step
         self.ready_until = step
 

@@ -4,7 +4,6 @@ Workers decode in rounds. A round is one batch, or as many as it takes to give e
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,44 +15,24 @@ import torch
 from torch import Tensor
 
 from swinvit.data.corpus import Corpus
-from swinvit.data.images.crops import CROP_DRAWS, Crop, training_crops
 from swinvit.data.images.decode import BadImage
 from swinvit.data.images.normalization import normalize
 from swinvit.data.images.preprocessing import Preprocessing, evaluation_crop
+from swinvit.data.loading.cropping import BadSample, Done, crop_steps, cut_into_rounds, view_sizes
 from swinvit.data.loading.dealing import Hand
-from swinvit.data.loading.lanes import Sample, read_rounds
 from swinvit.data.loading.ring import PixelRing
 from swinvit.data.loading.workers import in_rounds
-from swinvit.data.randomness import key, uniform
 from swinvit.data.sampling.order import split_evenly
 from swinvit.data.shards.reader import Reader
 from swinvit.errors import UserError
 from swinvit.processes import usable_cores
-from swinvit.recipe.schema import Recipe
 
-MAX_STAND_INS = 20
 IMAGES_A_ROUND = 16  # for each worker; with fewer, one image more or less would leave cores waiting
-
-
-class BadSample(NamedTuple):
-    """An undecodable image that has been replaced."""
-
-    row: int
-    reason: str
 
 
 class Decoded(NamedTuple):
     views: list[Tensor]  # each uint8 [B, 3, H, W]
     rows: np.ndarray
-    bad: list[BadSample]
-
-
-class _Done(NamedTuple):
-    """What a worker reports of a sample. Its pixels are in the rings."""
-
-    step: int
-    position: int
-    row: int
     bad: list[BadSample]
 
 
@@ -66,60 +45,6 @@ def default_workers(device: torch.device, ranks_sharing_cores: int = 1) -> int:
 
 def _batches_a_round(batch_size: int, workers: int) -> int:
     return math.ceil(IMAGES_A_ROUND * workers / batch_size) if workers > 1 else 1
-
-
-def _cut(numbers: range, length: int) -> Iterator[range]:
-    return (numbers[start : start + length] for start in range(0, len(numbers), length))
-
-
-def _crop_sample(corpus: Corpus, sample: Sample, crops: list[Crop], places: list[np.ndarray]) -> _Done:
-    """Writes each crop to its place. An undecodable image is replaced, by the same one on every layout."""
-    row = sample.row
-    image = sample.image
-    bad: list[BadSample] = []
-    for attempt in range(1, MAX_STAND_INS + 1):
-        try:
-            for place, pixels in zip(places, training_crops(image, crops, corpus.recipe.data.value_range)):
-                place[:] = pixels
-            return _Done(sample.step, sample.position, row, bad)
-        except BadImage as error:
-            bad.append(BadSample(row, str(error)))
-            row = corpus.order.stand_in(sample.row, attempt)
-            (image,) = corpus.mixture.read(np.array([row]))
-    where = corpus.mixture.where(sample.row)
-    raise UserError(
-        f"{MAX_STAND_INS} images in a row are undecodable, from {where}: {bad[0].reason}. Run `swinvit audit`."
-    )
-
-
-def _view_sizes(corpus: Corpus, step: int) -> list[int]:
-    return corpus.needs.view_sizes(corpus.timeline.image_size(step))
-
-
-def _crops_of(recipe: Recipe, step: int, positions: list[int], size: int) -> list[Crop]:
-    all_draws = uniform(key(recipe.train.seed, "crop", step), positions, CROP_DRAWS).tolist()
-    return [Crop(recipe.augment, draws, size) for draws in all_draws]
-
-
-def _decode_for_training(
-    corpus: Corpus, hand: Hand, steps: range, steps_a_round: int, rings: list[PixelRing]
-) -> Iterator[list[_Done]]:
-    view_recipes = corpus.needs.view_recipes(corpus.recipe)
-    with closing(read_rounds(corpus.mixture, hand, _cut(steps, steps_a_round))) as rounds:
-        for samples in rounds:
-            by_step = defaultdict(list)
-            for sample in samples:
-                by_step[sample.step].append(sample)
-            done = []
-            for step, of_step in by_step.items():
-                positions = [sample.position for sample in of_step]
-                sizes = _view_sizes(corpus, step)
-                by_view = [_crops_of(recipe, step, positions, size) for recipe, size in zip(view_recipes, sizes)]
-                batches = [ring.batch(step, size).numpy() for ring, size in zip(rings, sizes)]
-                for sample, crops in zip(of_step, zip(*by_view)):
-                    places = [batch[sample.position - hand.positions.start] for batch in batches]
-                    done.append(_crop_sample(corpus, sample, list(crops), places))
-            yield done
 
 
 def _one_step_ahead(batches: Iterator[Decoded], device: torch.device) -> Iterator[Decoded]:
@@ -148,14 +73,14 @@ def load_steps(
     largest_sizes = corpus.needs.view_sizes(corpus.recipe.data.image_size)
     rings = [PixelRing(steps_a_round, len(positions), size) for size in largest_sizes]
     hands = [Hand(corpus.order, positions, worker, count) for worker in range(count)]
-    producers = [partial(_decode_for_training, corpus, hand, steps, steps_a_round, rings) for hand in hands]
+    producers = [partial(crop_steps, corpus, hand, steps, steps_a_round, rings) for hand in hands]
 
-    def joined(rounds: Iterator[list[list[_Done]]]) -> Iterator[Decoded]:
-        for of_round, reports in zip(_cut(steps, steps_a_round), rounds):
+    def joined(rounds: Iterator[list[list[Done]]]) -> Iterator[Decoded]:
+        for of_round, reports in zip(cut_into_rounds(steps, steps_a_round), rounds):
             in_order = sorted(done for report in reports for done in report)
             for number, step in enumerate(of_round):
                 of_step = in_order[number * len(positions) : (number + 1) * len(positions)]
-                views = [ring.copy_to(device, step, size) for ring, size in zip(rings, _view_sizes(corpus, step))]
+                views = [ring.copy_to(device, step, size) for ring, size in zip(rings, view_sizes(corpus, step))]
                 rows = np.array([done.row for done in of_step])
                 yield Decoded(views, rows, [bad for done in of_step for bad in done.bad])
 
@@ -225,7 +150,7 @@ def load_rows(
     count = max(1, workers)
     batches_a_round = _batches_a_round(batch_size, workers)
     ring = PixelRing(batches_a_round, batch_size, inputs.size)
-    all_rounds = list(_cut(range(len(rows)), batches_a_round * batch_size))
+    all_rounds = list(cut_into_rounds(range(len(rows)), batches_a_round * batch_size))
     by_worker = zip(*(split_evenly(of_round, count) for of_round in all_rounds))
     producers = [partial(_decode_for_evaluation, reader, rows, list(each), inputs, ring) for each in by_worker]
     on_bad = on_bad or partial(_refuse, reader)
@@ -233,7 +158,7 @@ def load_rows(
         for of_round, reports in zip(all_rounds, rounds):
             for sample in chain(*reports):
                 on_bad(sample)
-            for batch in _cut(of_round, batch_size):
+            for batch in cut_into_rounds(of_round, batch_size):
                 pixels = ring.copy_to(device, batch.start // batch_size, inputs.size)[: len(batch)]
                 yield normalize(pixels, inputs.mean, inputs.std)
             if device.type == "cuda":

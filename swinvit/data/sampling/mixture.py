@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from swinvit.data.dataset import Dataset, Shard
+from swinvit.data.dataset import Dataset, Encoded, Shard
 from swinvit.data.shards.reader import Reader
 from swinvit.files import digest
 
@@ -84,13 +84,13 @@ class Mixture:
         number = int(self.first_rows.searchsorted(row, side="right")) - 1
         return self.components[number], row - int(self.first_rows[number])
 
-    def read(self, rows: np.ndarray) -> list[bytes]:
+    def read(self, rows: np.ndarray) -> list[Encoded]:
         """Returns the encoded images, in the order asked for."""
         if len(self.components) == 1:
-            return self.components[0].reader.read(rows)
-        images = [b""] * len(rows)
+            return self.components[0].reader.read_with_maps(rows)
+        images = [Encoded(b"")] * len(rows)
         for component, places, own_rows in self.by_component(rows):
-            for place, image in zip(places.tolist(), component.reader.read(own_rows)):
+            for place, image in zip(places.tolist(), component.reader.read_with_maps(own_rows)):
                 images[place] = image
         return images
 

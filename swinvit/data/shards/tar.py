@@ -1,5 +1,6 @@
 """Walking and writing tar headers. `tarfile` is several times slower, and takes a cut archive for a short one."""
 
+import binascii
 import os
 import tarfile
 import zlib
@@ -26,6 +27,10 @@ _PAX_RECORDS = b"x"
 _LONG_NAME = b"L"
 _READ_WHOLE = _PAX_RECORDS + _LONG_NAME
 _ABOUT_THE_NEXT = _READ_WHOLE + b"K"  # K is a link's long target
+
+# An image's block map is a comment in its pax header, which POSIX has every reader ignore.
+_MAP_LABEL = "swinvit block map "
+_MAP_RECORD = b" comment=" + _MAP_LABEL.encode()
 
 _BINARY_NUMBER = 0x80  # the first byte of a number that is too large for octal digits
 _BLANK_CHECKSUM = 8 * ord(" ")  # a header's checksum counts its own field as spaces
@@ -180,17 +185,35 @@ _TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(BLOCK - _CHECKSUM.stop, b"\0"
 _TAIL_SUM = sum(_TAIL) + _BLANK_CHECKSUM
 
 
-def header(name: str, size: int) -> bytes:
+def header(name: str, size: int, block_map: bytes = b"") -> bytes:
     """Returns a file's header, with no time or owner, so that packing twice gives the same bytes."""
-    if len(name) > _NAME.stop or not name.isascii():
+    if len(name) > _NAME.stop or not name.isascii() or block_map:
         info = tarfile.TarInfo(name)
         info.size = size
         info.mode = 0o444
+        if block_map:
+            info.pax_headers = {"comment": _MAP_LABEL + binascii.b2a_base64(block_map, newline=False).decode()}
         return info.tobuf(tarfile.PAX_FORMAT)
     padded_name = name.encode().ljust(_NAME.stop, b"\0")
     head = b"%s%s%011o\0%s" % (padded_name, _MODE_AND_OWNERS, size, _NO_TIME)
     checksum = (zlib.adler32(head) & 0xFFFF) - 1 + _TAIL_SUM
     return b"%s%06o\0 %s" % (head, checksum, _TAIL)
+
+
+def map_room(map_bytes: int) -> int:
+    """Returns how far before its image's own header a block map of at most that size may begin."""
+    return map_bytes * 4 // 3 + 2 * BLOCK if map_bytes else 0
+
+
+def map_in(data: bytes, start: int, stop: int) -> bytes:
+    """Returns the last block map in that stretch of a tar. The map itself tells which image it belongs to."""
+    label_at = data.rfind(_MAP_RECORD, start, stop)
+    if label_at < 0:
+        return b""
+    try:
+        return binascii.a2b_base64(data[label_at + len(_MAP_RECORD) : data.index(b"\n", label_at, stop)])
+    except ValueError:
+        return b""
 
 
 def padding(size: int) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 import xxhash
 
-from swinvit.data.dataset import Shard, digest_of_images
+from swinvit.data.dataset import Shard, digest_of_images, max_map_bytes
 from swinvit.data.images.decode import decode, stored_size, values_if_deep
 from swinvit.data.shards import tar
 from swinvit.data.shards.scan import Scan
@@ -45,18 +45,26 @@ def _extension(image: bytes) -> str:
     return "jpg"
 
 
+def _map_of(image: bytes) -> bytes:
+    if not max_map_bytes(len(image)):
+        return b""
+    from swinvit.data.images.block_map import make_map  # numba is slow to import, and small images do not need it
+
+    return make_map(image)
+
+
 def _text_member(name: str, text: str) -> bytes:
     data = text.encode()
     return tar.header(name, len(data)) + data + tar.padding(len(data))
 
 
-def write_shard(path: Path, samples: Iterable[Sample]) -> tuple[Shard, Scan]:
+def write_shard(path: Path, samples: Iterable[Sample], block_maps: bool = False) -> tuple[Shard, Scan]:
     scan = Scan()
     hashes = []
     offset = 0
     with atomic(path) as partial, partial.open("wb", buffering=1 << 15) as file:
         for key, image, labels, caption in samples:
-            header = tar.header(f"{key}.{_extension(image)}", len(image))
+            header = tar.header(f"{key}.{_extension(image)}", len(image), _map_of(image) if block_maps else b"")
             scan.add(key, offset + len(header), len(image), labels, caption)
             hashes.append(xxhash.xxh3_64_intdigest(image))
             rest = tar.padding(len(image))

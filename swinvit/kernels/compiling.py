@@ -1,4 +1,4 @@
-"""Compiling dedup's inner loops with numba, which keeps the result on disk where it can."""
+"""Compiling inner loops with numba, which keeps the result on disk where it can."""
 
 from collections.abc import Callable
 from functools import cache
@@ -19,7 +19,7 @@ class Decorator(Protocol):
 @cache
 def _warn_of_no_cache() -> None:
     warn(
-        "numba can write its cache neither beside swinvit's code nor in ~/.cache/numba, so dedup compiles at every "
+        "numba can write its cache neither beside swinvit's code nor in ~/.cache/numba, so it compiles at every "
         "start. Set NUMBA_CACHE_DIR to a folder that can be written to."
     )
 
