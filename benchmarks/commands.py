@@ -13,35 +13,53 @@ from contextlib import suppress
 from pathlib import Path
 
 TRAIN = "data.train=packed data.image_size=32"
-COMMANDS = [
-    "--help",
-    "pack images.csv packed",
-    "index packed",
-    "audit packed",
-    "dedup packed --against test.csv --out dedup",
-    f"plan tiny_vit {TRAIN} --gpus 1",
-    f"pretrain tiny_vit {TRAIN} train.steps=20 run.dir=run",
-    "status run",
-    "evaluate run packed",
-    "transfer run --task t=packed --protocol fewshot --protocol linear --out run/transfer/t",
-    "predict run images.csv --out labels.csv",
-    "embed run images.csv --out features --patches",
-    "export run export",
-    "inspect run --images packed --out inspect",
-    "report run --out report.html",
-]
+TUNING = "--set train.steps=20 --set data.image_size=32 --set train.batch_size=128 --lr 0.01"
+COMMANDS = {
+    "--help": "--help",
+    "init": "init",
+    "pack": "pack images.csv packed",
+    "index": "index packed",
+    "audit": "audit packed",
+    "dedup": "dedup packed --against test.csv --out dedup",
+    "plan": f"plan tiny_vit {TRAIN} --gpus 1",
+    "pretrain": f"pretrain tiny_vit {TRAIN} train.steps=20 run.dir=run",
+    "status": "status run",
+    "track": "track run mlflow",
+    "evaluate": "evaluate run packed",
+    "stage": "stage --task t=packed",
+    "transfer, frozen": "transfer run --task t=packed --protocol fewshot --protocol knn --protocol linear --out run/transfer/t",
+    "transfer, fine-tuned": f"transfer run --task t=packed --protocol finetune {TUNING} --out tuned",
+    "transfer-due": "transfer-due run",
+    "predict": "predict run images.csv --out labels.csv",
+    "embed": "embed run images.csv --out features --patches",
+    "export": "export run export",
+    "export --format onnx": "export run onnx --format onnx",
+    "inspect": "inspect run --images packed --out inspect",
+    "report": "report run --out report.html",
+    "run demo": "run demo images=images.csv settings=data.image_size=32 settings=train.steps=20",
+}
+EVERY_IMAGE = "(PIL.Image.open(line.split(',')[0]) for line in open('images.csv'))"
 CALLS = {
     "load_recipe": "swinvit.load_recipe('vit_l16_21k')",
     "create_model": "swinvit.create_model('vit_base_patch16_224')",
     "load_model": "swinvit.load_model('run')",
+    "pretrain": f"swinvit.pretrain('tiny_vit', '{TRAIN} train.steps=20 run.dir=second'.split())",
     "train_batches": f"for _ in swinvit.train_batches(swinvit.load_recipe('tiny_vit', '{TRAIN} train.epochs=1'.split())): pass",
+    "transform() and feature_maps": (
+        "import PIL.Image, itertools, torch; model = swinvit.load_model('run'); torch.set_grad_enabled(False)\n"
+        f"inputs = map(model.card.preprocessing.transform(), {EVERY_IMAGE})\n"
+        "while batch := list(itertools.islice(inputs, 256)): model.feature_maps(torch.stack(batch))"
+    ),
 }
 
 
 def measure(arguments, work):
     reading, terminal = pty.openpty()
     times, output = [time.perf_counter()], b""
-    process = subprocess.Popen([sys.executable, *arguments], cwd=work, stdout=terminal, stderr=terminal)
+    environment = os.environ | {"MLFLOW_TRACKING_URI": f"sqlite:///{work}/mlflow.db"}
+    process = subprocess.Popen(
+        [sys.executable, *arguments], cwd=work, env=environment, stdout=terminal, stderr=terminal
+    )
     os.close(terminal)
     with suppress(OSError):  # how a terminal ends
         while chunk := os.read(reading, 1 << 16):
@@ -54,7 +72,7 @@ def measure(arguments, work):
     return times[-1] - times[0], usage.ru_maxrss / 1e3, max(b - a for a, b in zip(times, times[1:]))
 
 
-cases = {command.split()[0]: ["-m", "swinvit", *command.split()] for command in COMMANDS}
+cases = {name: ["-m", "swinvit", *command.split()] for name, command in COMMANDS.items()}
 cases |= {f"swinvit.{name}": ["-c", f"import swinvit\n{code}"] for name, code in CALLS.items()}
 paths, columns = sorted(Path(sys.argv[1]).absolute().glob("*/*")), []
 for count in (5000, 50_000):

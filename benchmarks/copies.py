@@ -1,9 +1,9 @@
 """python benchmarks/copies.py DATA OUT [recall|real|speed ...]: copy detection beside pHash, PDQ and an embedding.
 
 DATA holds the unpacked sets: photos, cifar10, tiny-imagenet, eurosat, flowers-102, imagenet-val, oxford-iiit-pet.
-swinvit's thresholds were set on imagenet-val, the pets, digits, and 12,000 of Tiny ImageNet's training images against
+swinvit's thresholds were set on imagenet-val, the pets, 40 flowers, digits, and 12,000 of Tiny ImageNet's training images against
 CIFAR-10's training images. None of those pairs is scored here. Each peer gets the loosest threshold at which it makes
-no false match on the same unrelated sets.
+no false match on the same unrelated sets. PDQ is compared by Hamming distance, in all eight orientations.
 """
 
 import csv
@@ -17,12 +17,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import faiss
 import imagehash
 import numpy as np
 import pdqhash
 import torch
 from common import seconds
-from edits import EDITS, SINGLE, drawn, encoded
+from edits import HARDER, HARDEST, SINGLE, drawn, encoded, of_augly
 from PIL import Image
 
 from swinvit.data.shards.reader import Reader
@@ -34,6 +35,7 @@ from swinvit.files import digest
 
 DATA, OUT = Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute()
 PEER_DISTRACTORS = 3000  # peers are searched among few, which only helps them
+PDQ_DISTANCE = 31  # at which Meta's own index takes two hashes for a match
 
 
 def load(name):
@@ -66,12 +68,14 @@ def phash(images):
     return np.array([[imagehash.phash(pil(data, 64)).hash.ravel()] for data in images]) * 2.0 - 1
 
 
+def pdq_bits(images):
+    """Returns [images, 8, 256], for the image and its turns and mirror images."""
+    return np.array([pdqhash.compute_dihedral(np.asarray(pil(data, 128)))[0] for data in images], np.uint8)
+
+
 def pdq(images):
-    """The hash of the image and of its mirror image."""
-    return (
-        np.array([np.array(pdqhash.compute_dihedral(np.asarray(pil(data, 128)))[0])[[0, 5]] for data in images]) * 2.0
-        - 1
-    )
+    """The cosine of two of these is one less their Hamming distance over 128."""
+    return pdq_bits(images) * 2.0 - 1
 
 
 @torch.no_grad()
@@ -88,23 +92,37 @@ def cosines(first, second):
     return (first.astype(np.float32) @ second[:, 0].T.astype(np.float32)).max(1)
 
 
+def found_as_test_images(photos, edited, others):
+    pairs = search(photos, edited + others)[:, :2].astype(int)
+    return np.isin(np.arange(len(edited)), pairs[pairs[:, 1] % len(photos) == pairs[:, 0], 1])
+
+
 def recall():
     photos, chance = load("photos")[0], random.Random(2)
-    edited = [encoded(edit(pil(data), chance)) for edit in EDITS.values() for data in photos]
+    groups = {"ours, common": SINGLE | HARDER, "ours, hard": HARDEST, "AugLy's": of_augly()}
+    by_group = [
+        [encoded(edit(pil(data), chance)) for edit in each.values() for data in photos] for each in groups.values()
+    ]
+    edited = [data for group in by_group for data in group]
     others = load("cifar10/train")[0] + load("tiny-imagenet/train")[0]
     truth, found = np.arange(len(edited)) % len(photos), {}
     pairs = search(edited, photos + others)[:, :2].astype(int)
     found["copy in corpus"] = np.isin(np.arange(len(edited)), pairs[pairs[:, 1] == truth[pairs[:, 0]], 0])
-    pairs = search(photos, edited + others)[:, :2].astype(int)
-    found["copy in test set"] = np.isin(np.arange(len(edited)), pairs[pairs[:, 1] % len(photos) == pairs[:, 0], 1])
+    # A photo with many copies has them searched for from the other side too, which would flatter the hard edits.
+    found["copy in test set"] = np.concatenate([found_as_test_images(photos, group, others) for group in by_group])
     unrelated = load("imagenet-val/val")[0], load("tiny-imagenet/val")[0][:PEER_DISTRACTORS]
     for name, describe in {"pHash": phash, "PDQ": pdq, "ResNet-18": embedding}.items():
         threshold = cosines(*map(describe, unrelated)).max()
+        print(f"{name} matches above a cosine of {threshold:.3f}")
         found[name] = cosines(describe(edited), describe(photos))[np.arange(len(edited)), truth] > threshold
+
     print(f"Recall among {len(others) + len(photos):,} indexed images\n| Edit | " + " | ".join(found) + " |")
-    rates = np.array([hits.reshape(len(EDITS), -1).mean(1) for hits in found.values()]).T
-    for edit, row in [*zip(EDITS, rates), ("mean of single edits", rates[: len(SINGLE)].mean(0))]:
-        print(f"| {edit} | " + " | ".join(f"{100 * rate:.1f}" for rate in row) + " |", flush=True)
+    by_edit = iter(np.array([hits.reshape(-1, len(photos)).mean(1) for hits in found.values()]).T)
+    for title, edits in groups.items():
+        rates = {name: next(by_edit) for name in edits}
+        rates[f"mean of {title}"] = np.mean(list(rates.values()), axis=0)
+        for name, row in rates.items():
+            print(f"| {name} | " + " | ".join(f"{100 * rate:.1f}" for rate in row) + " |", flush=True)
 
 
 def contact_sheet(name, pairs):
@@ -157,6 +175,22 @@ def real():
     contact_sheet("unrelated-train", [(corpus[int(a)], train[int(b)]) for a, b, _ in pairs[np.argsort(pairs[:, 2])]])
 
 
+def pdq_rate(images):
+    """Hashes them, and searches among 90,000 hashes with the quicker of the two FAISS indexes that Meta's library has."""
+    faiss.omp_set_num_threads(1)
+    test_hashes = np.random.default_rng(0).integers(0, 256, (90_000, 32), np.uint8)
+    multi_hash = faiss.IndexBinaryMultiHash(256, 16, 16)
+    multi_hash.nflip = PDQ_DISTANCE // 16
+    hashing = seconds(lambda: pdq_bits(images))
+    queries = np.packbits(pdq_bits(images), axis=-1).reshape(-1, 32)
+    searching = []
+    for index in (multi_hash, faiss.IndexBinaryFlat(256)):
+        index.add(test_hashes)
+        searching.append(seconds(lambda index=index: index.range_search(queries, PDQ_DISTANCE + 1)))
+    print(f"PDQ takes {hashing:.2f} s to hash {len(images):,} photos, and {np.round(searching, 2)} s to search")
+    return len(images) / (hashing + min(searching))
+
+
 def speed():
     """The whole command on one core. The rate is that of the added images, so it leaves out building the index."""
     photos, times = sorted(DATA.glob("photos/*/*")), {}
@@ -191,12 +225,8 @@ def speed():
             f"{summary['images']:,} photos against {sum(t['images'] for t in summary['test_sets']):,}: {times[summary['images']]:.0f} s, peak {peak:.1f} GB",
             flush=True,
         )
-    images, hashes = (
-        [path.read_bytes() for path in photos] * 2,
-        np.sign(np.random.randn(90_000, 1, 256)).astype(np.float32),
-    )
-    theirs = len(images) / seconds(lambda: (pdq(images).astype(np.float32).reshape(-1, 256) @ hashes[:, 0].T).max(1))
     ours = 36_000 / (times[40_000] - times[4000])
+    theirs = pdq_rate([path.read_bytes() for path in photos] * 4)
     print(f"images/s on one core: swinvit {ours:.0f}, PDQ with its search {theirs:.0f}, ratio {ours / theirs:.2f}")
 
 

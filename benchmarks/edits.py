@@ -1,6 +1,7 @@
 """The edits that planted copies get. Each takes a PIL image and a random.Random."""
 
 import io
+import math
 from random import Random
 
 from PIL import Image, ImageDraw, ImageEnhance, ImageFont, ImageOps
@@ -14,9 +15,9 @@ def encoded(image, quality=90):
     return file.getvalue()
 
 
-def crop(image, random):
-    """Anywhere, with 50 to 95% of the area and a changed aspect ratio."""
-    area = random.uniform(0.5, 0.95)
+def crop(image, random, areas=(0.5, 0.95)):
+    """Anywhere, with a changed aspect ratio."""
+    area = random.uniform(*areas)
     stretch = random.uniform(max(area, 3 / 4), min(1 / area, 4 / 3))
     width, height = round(image.width * (area * stretch) ** 0.5), round(image.height * (area / stretch) ** 0.5)
     left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
@@ -64,11 +65,57 @@ def two_edits(image, random):
     return image
 
 
+def cover(image, random):
+    """A ninth of the picture, anywhere, by a plain colour or by a sticker of noise."""
+    image = image.copy()
+    size = image.width // 3, image.height // 3
+    sticker = Image.frombytes("RGB", (4, 4), random.randbytes(48)).resize(size, BICUBIC)
+    patch = random.choice([sticker, *(Image.new("RGB", size, colour) for colour in ("black", "white", "red"))])
+    image.paste(patch, (random.randint(0, image.width - size[0]), random.randint(0, image.height - size[1])))
+    return image
+
+
+def tilt(image, random):
+    """With black corners, in the same frame or a larger one, or cropped so that there are none."""
+    degrees = random.choice([-1, 1]) * random.uniform(5, 12)
+    kind = random.choice(["same frame", "larger frame", "cropped"])
+    tilted = image.rotate(degrees, BICUBIC, expand=kind == "larger frame")
+    if kind != "cropped":
+        return tilted
+    angle = math.radians(abs(degrees))
+    off = (1 - 1 / (math.cos(angle) + math.sin(angle) * max(image.size) / min(image.size))) / 2
+    return tilted.crop((off * image.width, off * image.height, (1 - off) * image.width, (1 - off) * image.height))
+
+
 HARDER = {
     "two edits": two_edits,
     "rotation": lambda image, random: image.rotate(random.uniform(-5, 5), BICUBIC),
 }
-EDITS = SINGLE | HARDER
+HARDEST = {
+    "crop of 25 to 45%": lambda image, random: crop(image, random, (0.25, 0.45)),
+    "a ninth covered": cover,
+    "tilt of 5 to 12 degrees": tilt,
+    "quarter turn": lambda image, random: image.rotate(random.choice([90, 270]), expand=True),
+}
+EDITS = SINGLE | HARDER | HARDEST
+
+# All of AugLy's edits that need no second picture and change this one at their defaults (Papakipos and Bitton, 2022).
+# Only meme_format is left out, which fails with today's Pillow.
+AUGLY = """apply_pil_filter blur change_aspect_ratio crop encoding_quality grayscale hflip overlay_emoji
+    overlay_onto_screenshot overlay_stripes overlay_text pad pad_square perspective_transform random_noise rotate scale
+    shuffle_pixels skew vflip"""
+
+
+def of_augly():
+    import augly.image
+    import numpy
+
+    numpy.float = float  # its perspective_transform uses this name, which NumPy has dropped
+
+    def with_defaults(name):
+        return lambda image, _: getattr(augly.image, name)(image).convert("RGB")
+
+    return {f"AugLy {name}": with_defaults(name) for name in AUGLY.split()}
 
 
 def drawn(seed):

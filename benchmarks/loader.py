@@ -1,4 +1,4 @@
-"""python benchmarks/loader.py PHOTOS: images/s on one core, from shards to normalised batches.
+"""python benchmarks/loader.py PHOTOS [CASE ...]: images/s on one core, from shards to normalised batches.
 
 Every side reads the same images, crops and flips at random, and resizes with antialiased bicubic filtering. The peers
 read shards without block maps, which they would only have to skip. Each is timed in several settings, and its best counts.
@@ -20,8 +20,8 @@ import swinvit
 from swinvit.prepare.pack import pack
 from swinvit.prepare.pack_plan import PackOptions
 
-BATCH, COPIES, ROUNDS = 64, 8, 3
-STEPS = 32  # an epoch, so that every side reads as much as it decodes
+BATCH, COPIES, ROUNDS = 64, 8, 2
+STEPS = 32  # an epoch, so that every side reads as much as it decodes. The first is a warm-up
 AUGMENTED = ["augment.randaugment=9", "augment.mixup=0.8", "augment.cutmix=1", "augment.erase=0.25"]
 
 
@@ -71,14 +71,13 @@ def peers(shards, size):
     return {
         "timm": with_timm(shards, size),
         "DALI": with_dali(shards, size),
-        "DALI, batches of 8": with_dali(shards, size, batch=8),
         "DALI, batches of 8, fused flip": with_dali(shards, size, batch=8, fused=True),
     }
 
 
 def compare(title, own, others):
     def drain(batches):
-        next(batches)
+        sum(1 for _ in islice(batches, STEPS))
         return lambda: sum(1 for _ in islice(batches, STEPS))
 
     times = best_of(ROUNDS, **{name: drain(batches) for name, batches in (own | others).items()})
@@ -88,16 +87,19 @@ def compare(title, own, others):
         print(f"  {name:32} {BATCH * STEPS / seconds:6,.0f} images/s  {best_peer / seconds:.2f}x", flush=True)
 
 
-def compare_all(title, mapped, plain):
+def compare_on(title, mapped, plain, cases):
     shards = sorted(map(str, plain.glob("*.tar")))
-    own = {"swinvit": ours(mapped, 224), "swinvit, no block maps": ours(plain, 224)}
-    compare(f"{title}, to 224 px", own, peers(shards, 224))
-    augmented = {"swinvit": ours(mapped, 224, *AUGMENTED)}
-    compare(f"{title}, with RandAugment, mixing and erasing", augmented, {"timm": with_timm(shards, 224, True)})
-    own = {
-        f"swinvit, {n} repeats": ours(mapped, 96, f"ramp.stages=[{{until: 0.99, repeats: {n}}}]") for n in (1, 2, 3, 4)
-    }
-    compare(f"{title}, to 96 px", own, peers(shards, 96))
+    if "224" in cases:
+        own = {"swinvit": ours(mapped, 224), "swinvit, no block maps": ours(plain, 224)}
+        compare(f"{title}, to 224 px", own, peers(shards, 224))
+    if "augmented" in cases:
+        own = {"swinvit": ours(mapped, 224, *AUGMENTED)}
+        compare(f"{title}, with RandAugment, mixing and erasing", own, {"timm": with_timm(shards, 224, True)})
+    if "96" in cases:
+        stages = {f"swinvit, {n} repeats": f"ramp.stages=[{{until: 0.99, repeats: {n}}}]" for n in (1, 2, 4, 8)}
+        compare(
+            f"{title}, to 96 px", {name: ours(mapped, 96, each) for name, each in stages.items()}, peers(shards, 96)
+        )
 
 
 if __name__ == "__main__":
@@ -110,4 +112,4 @@ if __name__ == "__main__":
             folders = [Path(work) / f"{side}-{kind}" for kind in ("mapped", "plain")]
             for folder, block_maps in zip(folders, (True, False)):
                 pack(str(listed), folder, PackOptions(short_side=side, block_maps=block_maps))
-            compare_all(title, *folders)
+            compare_on(title, *folders, sys.argv[2:] or ["224", "augmented", "96"])

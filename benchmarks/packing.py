@@ -6,6 +6,7 @@ import shutil
 import sys
 import tarfile
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import webdataset
@@ -35,8 +36,14 @@ def with_shard_writer(source, out, side):
                     data = file.getvalue()
                 writer.write({"__key__": path.stem, "jpg": data, "cls": classes[path.parent.name]})
 
+    shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
     list(parallel_map(write, range(usable_cores()), "ShardWriter"))
+
+
+def pack_anew(source, out, options):
+    shutil.rmtree(out, ignore_errors=True)
+    pack(str(source), out, options)
 
 
 def with_tarfile(shards):
@@ -63,15 +70,17 @@ if __name__ == "__main__":
         work, outs = Path(scratch), (Path(scratch) / f"out{n}" for n in range(99))
         for side, copies in ((256, 8), (None, 40)):
             source, count = copies_of(Path(sys.argv[1]).absolute(), work / f"source{copies}", copies)
-            for old in work.glob("out*"):
-                shutil.rmtree(old)
             times = best_of(
                 3,
-                swinvit=lambda source=source, side=side: pack(str(source), next(outs), PackOptions(short_side=side)),
-                ShardWriter=lambda source=source, side=side: with_shard_writer(source, next(outs), side),
+                mapped=partial(pack_anew, source, work / "mapped", PackOptions(short_side=side)),
+                plain=partial(pack_anew, source, work / "plain", PackOptions(short_side=side, block_maps=False)),
+                theirs=partial(with_shard_writer, source, work / "theirs", side),
             )
-            show_rates(f"pack, short side {side}", count, times)
-        for writer, folder in {"pack": work / "out10", "ShardWriter": work / "out11"}.items():
+            for kind in ("mapped", "plain"):
+                show_rates(
+                    f"pack, {kind}, short side {side}", count, {"swinvit": times[kind], "ShardWriter": times["theirs"]}
+                )
+        for writer, folder in {"pack": work / "mapped", "ShardWriter": work / "theirs"}.items():
             shards = sorted(map(str, folder.glob("*.tar")))
             times = best_of(
                 3, swinvit=lambda s=shards: build_index(s, next(outs)), tarfile=lambda s=shards: with_tarfile(s)

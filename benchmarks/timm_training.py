@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 
 import timm.data
 import timm.layers
@@ -53,17 +54,20 @@ def new_model(corpus):
     """Returns timm's model with our initial weights, pooling and positions, and the config.json that describes it."""
     recipe = corpus.recipe
     ours = build_objective(recipe, corpus.classes).model
-    card = Card(ours.config, Preprocessing.of(recipe.data), corpus.classes)
-    files, state = timm_format.write(card, ours.state_dict())
-    config = files["config.json"]
+    config, state = ours.config, ours.state_dict()
+    if recipe.model.positions == "sinusoidal":  # timm holds them as a table
+        config, state = replace(config, positions="learned"), ours.state_with_learned_positions(config.grid)
+    card = Card(config, Preprocessing.of(recipe.data), corpus.classes)
+    files, state = timm_format.write(card, state)
+    stored = files["config.json"]
     any_size = {"dynamic_img_size": True} if ours.config.family == "vit" else {}
     timm.layers.set_fused_attn(True, experimental=True)
-    arguments = config["model_args"] | any_size
-    model = timm.create_model(config["architecture"], num_classes=len(corpus.classes), **arguments)
+    arguments = stored["model_args"] | any_size
+    model = timm.create_model(stored["architecture"], num_classes=len(corpus.classes), **arguments)
     model.load_state_dict(state)
     if recipe.model.positions == "sinusoidal":
         model.pos_embed.requires_grad_(False)
-    return model, config
+    return model, stored
 
 
 def new_optimizer(model, optim):

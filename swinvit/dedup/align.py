@@ -20,23 +20,25 @@ UNKNOWNS = 8  # the warp's, then gain and offset
 VALUE, SLOPE_U, SLOPE_V, INSIDE = range(4)  # the planes that `resample` returns
 
 
-@kernel
-def sample(image: np.ndarray, x: float, y: float) -> tuple[float, float, float]:
-    """Returns the bilinear value at a point, and its slopes along x and y."""
-    side = image.shape[0]
-    last = side - 1.001  # just short of the last pixel, so that there is always a next one
-    column = min(max((x + 1) * side / 2 - 0.5, 0.0), last)
-    row = min(max((y + 1) * side / 2 - 0.5, 0.0), last)
-    i = int(row)
-    j = int(column)
-    along_top = image[i, j + 1] - image[i, j]
-    along_bottom = image[i + 1, j + 1] - image[i + 1, j]
-    top = image[i, j] + (column - j) * along_top
-    bottom = image[i + 1, j] + (column - j) * along_bottom
-    value = top + (row - i) * (bottom - top)
-    slope_x = (along_top + (row - i) * (along_bottom - along_top)) * side / 2
-    slope_y = (bottom - top) * side / 2
-    return value, slope_x, slope_y
+@compiled(inline="always")
+def sample(image: np.ndarray, x: np.float32, y: np.float32) -> tuple[np.float32, np.float32, np.float32]:
+    """Returns the bilinear value at a point, and its slopes along x and y. All is fp32 and unsigned, to vectorise."""
+    half_side = np.float32(image.shape[0] / 2)
+    middle = np.float32(image.shape[0] / 2 - 0.5)
+    last = np.float32(image.shape[0] - 1.001)  # just short of the last pixel, so that there is always a next one
+    column = min(last, max(np.float32(0), x * half_side + middle))
+    row = min(last, max(np.float32(0), y * half_side + middle))
+    i, below = np.uint32(row), np.uint32(np.uint32(row) + 1)
+    j, beside = np.uint32(column), np.uint32(np.uint32(column) + 1)
+    down = row - np.float32(i)
+    across = column - np.float32(j)
+    along_top = image[i, beside] - image[i, j]
+    along_bottom = image[below, beside] - image[below, j]
+    top = image[i, j] + across * along_top
+    bottom = image[below, j] + across * along_bottom
+    slope_x = (along_top + down * (along_bottom - along_top)) * half_side
+    slope_y = (bottom - top) * half_side
+    return top + down * (bottom - top), slope_x, slope_y
 
 
 @kernel
@@ -96,14 +98,28 @@ def _coordinate(index: int, grid: int) -> float:
 def resample(image: np.ndarray, warp: np.ndarray, grid: int) -> np.ndarray:
     """Returns [4, grid, grid]: the warped picture, its two slopes, and 1 where the point lies within it."""
     result = np.empty((4, grid, grid), np.float32)
+    first = _coordinate(0, grid)
+    spacing = _coordinate(1, grid) - first
+    u_step = np.float32(warp[0] * spacing)
+    v_step = np.float32(warp[3] * spacing)
     for i in range(grid):
+        first_u = np.float32(warp[0] * first + warp[1] * (first + i * spacing) + warp[2])
+        first_v = np.float32(warp[3] * first + warp[4] * (first + i * spacing) + warp[5])
         for j in range(grid):
-            x = _coordinate(j, grid)
-            y = _coordinate(i, grid)
-            u = warp[0] * x + warp[1] * y + warp[2]
-            v = warp[3] * x + warp[4] * y + warp[5]
+            u = first_u + np.float32(j) * u_step
+            v = first_v + np.float32(j) * v_step
             result[VALUE, i, j], result[SLOPE_U, i, j], result[SLOPE_V, i, j] = sample(image, u, v)
             result[INSIDE, i, j] = max(abs(u), abs(v)) <= 1
+    return result
+
+
+@kernel
+def warped(pictures: np.ndarray, warp: np.ndarray) -> np.ndarray:
+    """Returns each picture as it is seen through the warp, with its rim and at its own size."""
+    to_the_rim = warp / np.array([MARGIN, MARGIN, 1, MARGIN, MARGIN, 1])
+    result = np.empty(pictures.shape, np.float32)
+    for n, picture in enumerate(pictures):
+        result[n] = resample(picture.astype(np.float32), to_the_rim, len(picture))[VALUE]
     return result
 
 
@@ -131,9 +147,10 @@ def align(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, grid: int, roun
     count = grid * grid
     given = resample(part, IDENTITY, grid)[VALUE].ravel()
     x, y = np.empty((2, count), np.float32)
-    for n in range(count):
-        x[n] = _coordinate(n % grid, grid)
-        y[n] = _coordinate(n // grid, grid)
+    for i in range(grid):
+        for j in range(grid):
+            x[i * grid + j] = _coordinate(j, grid)
+            y[i * grid + j] = _coordinate(i, grid)
     weights = np.ones(count, np.float32)
     terms = np.empty((UNKNOWNS + 1, count), np.float32)  # the weighted Jacobian's columns, and then the errors
     matrix = np.empty((UNKNOWNS, UNKNOWNS))

@@ -8,14 +8,15 @@ import numpy as np
 
 from swinvit.console import say
 from swinvit.dedup import stored, verify
-from swinvit.dedup.search import CANDIDATES, Searcher
+from swinvit.dedup.lookups import EDITS, Edit
+from swinvit.dedup.search import Searcher
 from swinvit.dedup.stored import Fingerprints, load_or_make
 from swinvit.files import digest
 from swinvit.processes import ArrayTask, parallel_map
 
-MAX_SEARCHED_AT_ONCE = 200_000  # test images; each takes 15 kB while its index is built
+MAX_SEARCHED_AT_ONCE = 200_000  # test images; each takes 25 kB while its index is built
 # An image with this many copies may have more than its candidates had room for. A symmetric copy takes two places.
-CROWDED = (CANDIDATES - verify.PATIENCE) // 2
+CROWDED = min(edit.candidates for edit in EDITS) // 2
 MATCH = np.dtype([("row", np.int64), ("test", np.int64), ("score", np.float32)])
 
 
@@ -24,16 +25,21 @@ class _TestPart(NamedTuple):
     images: Fingerprints
 
 
-def find_copies(searcher: Searcher, pictures: np.ndarray) -> np.ndarray:
-    """Returns each pair once, with its best score. A picture gets CANDIDATES pairs at most."""
-    pictures = np.ascontiguousarray(pictures)
-    candidates = searcher.candidates(pictures)
-    scores = verify.verify(pictures, searcher.pictures, candidates)
+def _copies_by(edit: Edit, searcher: Searcher, pictures: np.ndarray) -> np.ndarray:
+    candidates = searcher.candidates(pictures, edit)
+    scores = verify.verify(pictures, searcher.pictures, candidates, edit.patience, edit.covers)
     accepted = scores >= verify.THRESHOLD
     pairs = np.zeros(accepted.sum(), MATCH)
-    pairs["row"] = candidates[accepted, 0]
-    pairs["test"] = candidates[accepted, 1]
+    pairs["row"] = candidates.images[accepted]
+    pairs["test"] = candidates.tests[accepted]
     pairs["score"] = scores[accepted]
+    return pairs
+
+
+def find_copies(searcher: Searcher, pictures: np.ndarray) -> np.ndarray:
+    """Returns each pair once, with its best score. A picture gets no more pairs than it has candidates."""
+    pictures = np.ascontiguousarray(pictures)
+    pairs = np.concatenate([_copies_by(edit, searcher, pictures) for edit in EDITS])
     pairs.sort(order=["row", "test", "score"])
     is_last = np.ones(len(pairs), bool)
     is_last[:-1] = (np.diff(pairs["row"]) != 0) | (np.diff(pairs["test"]) != 0)

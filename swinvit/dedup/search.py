@@ -1,44 +1,42 @@
-"""For each corpus image, the few test images that it may be a crop of, or that may be a crop of it.
+"""For each corpus image, the few test images that it may be an edited copy of, or that may be one of it.
 
 Descriptors are int8 and sorted into lists around centroids. Many images are searched at once, list by list, so that
 all the work is matrix products: about ten times quicker than an index that takes one query at a time.
 """
 
 from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba import uint64
 
 from swinvit.data.dataset import blocks
 from swinvit.data.randomness import key, permutation
-from swinvit.dedup.views import BOXES, DIMENSIONS, MIRROR, describe
+from swinvit.dedup.lookups import EDITS, LARGE_CROPS, Edit, Lookup
+from swinvit.dedup.views import DIMENSIONS, Describer, View
 from swinvit.kernels.compiling import compiled
 
-CANDIDATES = 12  # for each corpus image
-MIN_COSINE = 0.6  # descriptors that agree less are not worth aligning
 SCALE = 127  # of a unit vector's int8 code. More would clip, and a picture would no longer be nearest to itself
-VIEWS = len(BOXES)
-ORIENTATIONS = 2  # a whole picture is described as it is, and mirrored
 
 IMAGES_PER_LIST = 90
 MAX_LISTS = 1024  # a power of two, since `_largest` keeps a list's number in a score's low bits
-# How many of its nearest lists a query is compared with. Views are far more numerous than wholes, so they get fewer.
-PROBES_OF_WHOLE = 16
-PROBES_OF_VIEW = 4
 KMEANS_ROUNDS = 8
 KMEANS_SAMPLES_PER_LIST = 64
-KMEANS_STRIDE = 7  # the sample is drawn from every seventh code, which keeps its permutation small
+KMEANS_PICTURES_PER_LIST = 16
 
 # These keep each product's result in the cache.
 DESCRIBED_AT_ONCE = 64
 ASSIGNED_AT_ONCE = 256
 SCORES_AT_ONCE = 1 << 18
-MIN_QUERIES_AT_ONCE = 16
+MIN_QUERIES_AT_ONCE = 32
+RUN = 128  # scores whose maximum is taken before any is looked at singly
 
 LOWEST_SCORE = -(1 << 31)
-ABOVE_ANY_SCORE = 1 << 30
-SLOT_FIELDS = 5
-SCORE, TEST, MIRRORED, VIEW, CORPUS_IS_PART = range(SLOT_FIELDS)  # what a slot holds of a candidate
+SLOT_FIELDS = 3
+SCORE, TEST, PAIRING = range(SLOT_FIELDS)  # what a slot holds of a candidate
 _HAS_INT8_PRODUCT = torch.cpu.get_capabilities().get("avx512_vnni", False)
 
 
@@ -55,22 +53,37 @@ def _products(queries: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return (first.float() @ second.float()).int().numpy()
 
 
+@compiled(inline="always")
+def _top(scores: np.ndarray, row: int, start: int, stop: int) -> np.int32:
+    top = np.int32(LOWEST_SCORE)
+    for column in range(uint64(start), uint64(stop)):  # an index that cannot be negative lets this vectorise
+        top = max(top, scores[row, column])
+    return top
+
+
 @compiled()
 def _largest(scores: np.ndarray, count: int) -> np.ndarray:
     """Returns the columns of each row's `count` largest scores, and spoils `scores`.
 
-    With the column in a score's low bits, plain maxima find it, and those vectorise.
+    With the column in a score's low bits, plain maxima find it, and those vectorise. Each run of columns keeps its own.
     """
-    places = np.empty((len(scores), count), np.int32)
-    for row in range(len(scores)):
-        for column in range(scores.shape[1]):
+    rows, columns = scores.shape
+    places = np.empty((rows, count), np.int32)
+    of_runs = np.empty((columns + RUN - 1) // RUN, np.int32)
+    for row in range(rows):
+        for column in range(columns):
             scores[row, column] = scores[row, column] * MAX_LISTS + column
+        for run in range(len(of_runs)):
+            of_runs[run] = _top(scores, row, run * RUN, min(columns, (run + 1) * RUN))
         for slot in range(count):
             best = np.int32(LOWEST_SCORE)
-            for column in range(scores.shape[1]):
-                best = max(best, scores[row, column])
-            places[row, slot] = best & (MAX_LISTS - 1)
-            scores[row, places[row, slot]] = LOWEST_SCORE
+            for run in range(len(of_runs)):
+                best = max(best, of_runs[run])
+            place = best & (MAX_LISTS - 1)
+            places[row, slot] = place
+            scores[row, place] = LOWEST_SCORE
+            run = place // RUN
+            of_runs[run] = _top(scores, row, run * RUN, min(columns, (run + 1) * RUN))
     return places
 
 
@@ -82,10 +95,25 @@ def _nearest_lists(codes: np.ndarray, centroids: np.ndarray, count: int) -> np.n
     return nearest
 
 
-def _centroids(codes: np.ndarray, count: int) -> np.ndarray:
-    """Runs spherical k-means on a sample."""
-    shuffled = permutation(key(0, "centroids"), len(codes) // KMEANS_STRIDE)
-    sample = codes[shuffled[: KMEANS_SAMPLES_PER_LIST * count] * KMEANS_STRIDE]
+@cache
+def _describer(views: tuple[View, ...]) -> Describer:
+    return Describer(views)
+
+
+def _described(pictures: np.ndarray, views: tuple[View, ...]) -> np.ndarray:
+    """Returns the codes [pictures * views, DIMENSIONS]."""
+    describe = _describer(views)
+    codes = np.empty((len(pictures), len(views), DIMENSIONS), np.int8)
+    for block in blocks(len(pictures), DESCRIBED_AT_ONCE):
+        codes[block] = _codes(describe(pictures[block]))
+    return codes.reshape(-1, DIMENSIONS)
+
+
+def _centroids(pictures: np.ndarray, count: int) -> np.ndarray:
+    """Runs spherical k-means on a sample of crops."""
+    chosen = permutation(key(0, "pictures"), len(pictures))[: KMEANS_PICTURES_PER_LIST * count]
+    codes = _described(pictures[chosen], LARGE_CROPS)
+    sample = codes[permutation(key(0, "centroids"), len(codes))[: KMEANS_SAMPLES_PER_LIST * count]]
     centroids = sample[:count]
     for _ in range(KMEANS_ROUNDS):
         nearest = torch.from_numpy(_nearest_lists(sample, centroids, 1)[:, 0])
@@ -96,80 +124,108 @@ def _centroids(codes: np.ndarray, count: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Lists:
-    """An inverted file: codes sorted by the centroid that they are near."""
+    """An inverted file: the numbers of codes, sorted by the centroid that they are near."""
 
-    codes: np.ndarray
-    ids: np.ndarray  # the number that each code had before
+    ids: np.ndarray
     starts: np.ndarray  # of each list, and then the end of the last
 
-    @classmethod
-    def of(cls, codes: np.ndarray, lists: np.ndarray, count: int) -> "_Lists":
-        """`lists` [codes, k] names the lists that each code is in."""
-        order = np.argsort(lists.astype(np.int16).ravel(), kind="stable")
-        ids = (order // lists.shape[1]).astype(np.int32)
-        sizes = np.bincount(lists.ravel(), minlength=count)
-        return cls(codes.take(ids, axis=0), ids, np.append(0, np.cumsum(sizes)))
-
-    def __getitem__(self, number: int) -> tuple[np.ndarray, np.ndarray]:
-        span = slice(self.starts[number], self.starts[number + 1])
-        return self.codes[span], self.ids[span]
+    def __getitem__(self, number: int) -> slice:
+        return slice(self.starts[number], self.starts[number + 1])
 
 
 @compiled()
+def _sort_into_lists(lists: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """`lists` [codes, k] names the lists that each code is in."""
+    starts = np.zeros(count + 1, np.int64)
+    starts[1:] = np.bincount(lists.ravel(), minlength=count).cumsum()
+    free = starts.copy()
+    ids = np.empty(lists.size, np.int32)
+    for code in range(len(lists)):
+        for number in lists[code]:
+            ids[free[number]] = code
+            free[number] += 1
+    return ids, starts
+
+
+@compiled(inline="always")
+def _weakest(found: np.ndarray, image: int) -> int:
+    weakest = 0
+    for slot in range(1, found.shape[1]):
+        if found[image, slot, SCORE] < found[image, weakest, SCORE]:
+            weakest = slot
+    return weakest
+
+
+@compiled(_nrt=False)  # it allocates nothing, so its arrays' references need no counting
 def _keep_best(
-    scores: np.ndarray, query_ids: np.ndarray, test_ids: np.ndarray, views: int, corpus_is_part: bool, found: np.ndarray
+    scores: np.ndarray,
+    query_ids: np.ndarray,
+    test_ids: np.ndarray,
+    pairings: np.ndarray,
+    poses: np.ndarray,
+    found: np.ndarray,
+    least: np.ndarray,
 ) -> None:
-    """Puts scores [queries, test codes] into the slots `found` [corpus images, CANDIDATES, SLOT_FIELDS].
+    """Puts scores [queries, test codes] into the slots `found` [corpus images, candidates, SLOT_FIELDS].
 
-    A test image takes one slot at most for each orientation. A newcomer replaces the weakest candidate.
+    `pairings` numbers each corpus view with each test view. A test image takes one slot at most for each of their
+    `poses`. A newcomer replaces the weakest candidate, whose score is kept in `least` [corpus images].
     """
-    codes_of_a_corpus_image = ORIENTATIONS if corpus_is_part else views
+    corpus_views, test_views = pairings.shape
+    columns = scores.shape[1]
     for row in range(len(query_ids)):
-        image = query_ids[row] // codes_of_a_corpus_image
-        top = np.int32(0)
-        for column in range(scores.shape[1]):
-            top = max(top, scores[row, column])
-        least = np.int32(ABOVE_ANY_SCORE)
-        for slot in range(found.shape[1]):
-            least = min(least, found[image, slot, SCORE])
-        if top <= least:
-            continue
-
-        slots = found[image]
-        line = scores[row]
-        for column in range(len(line)):
-            if line[column] <= least:
+        image = query_ids[row] // corpus_views
+        for start in range(0, columns, RUN):
+            stop = min(columns, start + RUN)
+            if _top(scores, row, start, stop) <= least[image]:
                 continue
-            # The part is described whole, and matches a view of the other picture.
-            if corpus_is_part:
-                whole_id = query_ids[row]
-                view_id = test_ids[column]
-                test = view_id // views
-            else:
-                whole_id = test_ids[column]
-                view_id = query_ids[row]
-                test = whole_id // ORIENTATIONS
-            mirrored = whole_id % ORIENTATIONS
-            chosen = slots[:, SCORE].argmin()
-            for other in range(len(slots)):
-                if slots[other, TEST] == test and slots[other, MIRRORED] == mirrored:
-                    chosen = other
-            if line[column] > slots[chosen, SCORE]:
-                slots[chosen, SCORE] = line[column]
-                slots[chosen, TEST] = test
-                slots[chosen, MIRRORED] = mirrored
-                slots[chosen, VIEW] = view_id % views
-                slots[chosen, CORPUS_IS_PART] = corpus_is_part
-                least = slots[:, SCORE].min()
+            for column in range(start, stop):
+                score = scores[row, column]
+                if score <= least[image]:
+                    continue
+                test = test_ids[column] // test_views
+                pairing = pairings[query_ids[row] % corpus_views, test_ids[column] % test_views]
+                chosen = _weakest(found, image)
+                for slot in range(found.shape[1]):
+                    if found[image, slot, TEST] == test and poses[found[image, slot, PAIRING]] == poses[pairing]:
+                        chosen = slot
+                if score > found[image, chosen, SCORE]:
+                    found[image, chosen, SCORE] = score
+                    found[image, chosen, TEST] = test
+                    found[image, chosen, PAIRING] = pairing
+                    least[image] = found[image, _weakest(found, image), SCORE]
 
 
-def _described(pictures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the codes of all views, and those of each whole picture and its mirror image."""
-    views = np.empty((len(pictures), VIEWS, DIMENSIONS), np.int8)
-    for block in blocks(len(pictures), DESCRIBED_AT_ONCE):
-        views[block] = _codes(describe(pictures[block]))
-    wholes = np.stack([views[:, 0], views[:, 0] * MIRROR.astype(np.int8)], axis=1)  # [n, ORIENTATIONS, DIMENSIONS]
-    return views.reshape(-1, DIMENSIONS), wholes.reshape(-1, DIMENSIONS)  # [n * VIEWS, ...], [n * ORIENTATIONS, ...]
+class _Pairings(NamedTuple):
+    """Every view of a corpus image with every view of a test image that it is compared with."""
+
+    numbers: list[np.ndarray]  # for each lookup, [corpus views, test views]
+    poses: np.ndarray  # a number that those share which hold the pictures alike
+    corpus_is_part: np.ndarray  # the part is the picture of which more is in its view
+    warps: np.ndarray  # [pairings, 6], from the part to the whole
+
+
+@cache
+def _pairings(edit: Edit) -> _Pairings:
+    numbers = []
+    pairs: list[tuple[View, View]] = []
+    for of_corpus, of_tests, _ in edit.lookups:
+        numbers.append(len(pairs) + np.arange(len(of_corpus) * len(of_tests)).reshape(len(of_corpus), -1))
+        pairs += product(of_corpus, of_tests)
+    corpus_is_part = [of_corpus.area >= of_test.area for of_corpus, of_test in pairs]
+    parts_first = [pair if is_part else pair[::-1] for pair, is_part in zip(pairs, corpus_is_part)]
+    warps = [(whole.warp @ np.linalg.inv(part.warp))[:2].ravel() for part, whole in parts_first]
+    poses = [max(of_corpus.pose, of_test.pose, key=any) for of_corpus, of_test in pairs]  # one of them is upright
+    return _Pairings(numbers, np.array(list(map(poses.index, poses))), np.array(corpus_is_part), np.array(warps))
+
+
+class Candidates(NamedTuple):
+    """Pairs to verify. Each corpus image's likeliest comes first."""
+
+    images: np.ndarray
+    tests: np.ndarray
+    corpus_is_part: np.ndarray
+    warps: np.ndarray  # a first guess at where the part lies in the whole
 
 
 class Searcher:
@@ -177,33 +233,43 @@ class Searcher:
 
     def __init__(self, pictures: np.ndarray) -> None:
         self.pictures = pictures
-        views, wholes = _described(pictures)
-        self.centroids = _centroids(views, min(MAX_LISTS, 1 + len(pictures) // IMAGES_PER_LIST))
-        self.views = self._into_lists(views, 1)
-        self.wholes = self._into_lists(wholes, 1)
+        self.centroids = _centroids(pictures, min(MAX_LISTS, 1 + len(pictures) // IMAGES_PER_LIST))
+        all_views = dict.fromkeys(lookup.of_tests for edit in EDITS for lookup in edit.lookups)
+        self.indexes = {views: self._index(views) for views in all_views}
 
     def _into_lists(self, codes: np.ndarray, lists_each: int) -> _Lists:
-        return _Lists.of(codes, _nearest_lists(codes, self.centroids, lists_each), len(self.centroids))
+        return _Lists(*_sort_into_lists(_nearest_lists(codes, self.centroids, lists_each), len(self.centroids)))
 
-    def _compare(self, of_corpus: _Lists, of_tests: _Lists, found: np.ndarray, corpus_is_part: bool) -> None:
+    def _index(self, views: tuple[View, ...]) -> tuple[_Lists, np.ndarray]:
+        """Returns the lists, and the codes in their order."""
+        codes = _described(self.pictures, views)
+        lists = self._into_lists(codes, 1)
+        return lists, codes.take(lists.ids, axis=0)
+
+    def _compare(
+        self, pictures: np.ndarray, lookup: Lookup, pairings: np.ndarray, poses: np.ndarray, found: np.ndarray
+    ) -> None:
+        queries = _described(pictures, lookup.of_corpus)
+        of_corpus = self._into_lists(queries, lookup.probes)
+        of_tests, test_codes = self.indexes[lookup.of_tests]
+        least = found[..., SCORE].min(1)
         for number in range(len(self.centroids)):
-            queries, query_ids = of_corpus[number]
-            codes, test_ids = of_tests[number]
-            if not len(codes):
+            query_ids = of_corpus.ids[of_corpus[number]]
+            test_ids = of_tests.ids[of_tests[number]]
+            if not len(test_ids):
                 continue
-            at_once = max(MIN_QUERIES_AT_ONCE, SCORES_AT_ONCE // len(codes))
-            for block in blocks(len(queries), at_once):
-                scores = _products(queries[block], codes)
-                _keep_best(scores, query_ids[block], test_ids, VIEWS, corpus_is_part, found)
+            for block in blocks(len(query_ids), max(MIN_QUERIES_AT_ONCE, SCORES_AT_ONCE // len(test_ids))):
+                scores = _products(queries.take(query_ids[block], axis=0), test_codes[of_tests[number]])
+                _keep_best(scores, query_ids[block], test_ids, pairings, poses, found, least)
 
-    def candidates(self, pictures: np.ndarray) -> np.ndarray:
-        """Returns rows of (corpus image, test image, mirrored, view, corpus image is the part), the likeliest first."""
-        found = np.full((len(pictures), CANDIDATES, SLOT_FIELDS), -1, np.int32)
-        found[..., SCORE] = MIN_COSINE * SCALE**2
-        views, wholes = _described(pictures)
-        self._compare(self._into_lists(wholes, PROBES_OF_WHOLE), self.views, found, corpus_is_part=True)
-        self._compare(self._into_lists(views, PROBES_OF_VIEW), self.wholes, found, corpus_is_part=False)
+    def candidates(self, pictures: np.ndarray, edit: Edit) -> Candidates:
+        pairings = _pairings(edit)
+        found = np.full((len(pictures), edit.candidates, SLOT_FIELDS), -1, np.int32)
+        found[..., SCORE] = edit.min_cosine * SCALE**2
+        for lookup, numbers in zip(edit.lookups, pairings.numbers):
+            self._compare(pictures, lookup, numbers, pairings.poses, found)
         best_first = np.argsort(-found[..., SCORE], axis=1, kind="stable")
         found = np.take_along_axis(found, best_first[..., None], axis=1)
         images, slots = np.nonzero(found[..., TEST] >= 0)
-        return np.column_stack([images, found[images, slots, TEST:]])
+        _, tests, chosen = np.ascontiguousarray(found[images, slots].T)
+        return Candidates(images.copy(), tests, pairings.corpus_is_part[chosen], pairings.warps[chosen])

@@ -6,12 +6,11 @@ Any two edges can be made to agree, and a horizon or an outline is little more. 
 
 import numpy as np
 
-from swinvit.dedup.align import IDENTITY, INSIDE, VALUE, align, halved, kernel, resample, smoothed
-from swinvit.dedup.views import WARPS
+from swinvit.dedup.align import IDENTITY, INSIDE, MARGIN, VALUE, align, halved, kernel, resample, smoothed
+from swinvit.dedup.search import Candidates
 
-VERSION = 3  # of the search and this test together
+VERSION = 4  # of the search and this test together
 THRESHOLD = 0.55  # a pair with this similarity is a copy; benchmarks/copies.py measures what that finds and mistakes
-PATIENCE = 4  # rejected candidates after which an image's less likely ones are left
 
 # Alignment goes from coarse to fine, so that most look-alikes cost only the first stage. Grids are in points a side.
 COARSE_GRID = 12
@@ -23,6 +22,10 @@ FINE_ROUNDS = 2
 EDGE_GRID = 16
 MIN_EDGE_CORRELATION = 0.72  # after the coarse stage; a pair whose edges agree less is not worth the finer ones
 
+# What covers part of a picture is taken to fit one of these, in pixels of a halved fingerprint. Each is about a sixth.
+COVER_SHAPES = ((9, 9), (7, 13), (13, 7), (4, 24), (24, 4))
+
+BLURRED_BELOW_AREA = 0.45  # a smaller part has finer detail than the whole can show of it
 DETAIL_GRID = 32
 BLOCKS = 4  # along each side of that grid
 NOISE = 0.02  # squared grey levels a pixel; detail below this is no evidence
@@ -55,30 +58,57 @@ def _slopes(image: np.ndarray, i: int, j: int) -> tuple[float, float]:
 
 
 @kernel
-def _add(sums: np.ndarray, row: int, xx: float, xy: float, yy: float) -> None:
-    sums[row, XX] += xx
-    sums[row, XY] += xy
-    sums[row, YY] += yy
-
-
-@kernel
 def _moments(first: np.ndarray, second: np.ndarray, inside: np.ndarray, top: int, left: int, size: int) -> np.ndarray:
     """Returns a block's structure tensors [3, 3]: the first picture's, the second's, and that of the two together."""
-    sums = np.zeros((3, 3))
+    first_xx = first_xy = first_yy = second_xx = second_xy = second_yy = cross_xx = cross_xy = cross_yy = np.float32(0)
     for i in range(top, min(len(first) - 1, top + size)):
         for j in range(left, min(len(first) - 1, left + size)):
             if inside[i, j] and inside[i + 1, j + 1]:
                 ax, ay = _slopes(first, i, j)
                 bx, by = _slopes(second, i, j)
-                _add(sums, FIRST, ax * ax, ax * ay, ay * ay)
-                _add(sums, SECOND, bx * bx, bx * by, by * by)
-                _add(sums, CROSS, ax * bx, (ax * by + ay * bx) / 2, ay * by)
-    return sums
+                first_xx, first_xy, first_yy = first_xx + ax * ax, first_xy + ax * ay, first_yy + ay * ay
+                second_xx, second_xy, second_yy = second_xx + bx * bx, second_xy + bx * by, second_yy + by * by
+                cross_xx, cross_xy, cross_yy = cross_xx + ax * bx, cross_xy + ax * by + ay * bx, cross_yy + ay * by
+    of_first = first_xx, first_xy, first_yy
+    of_second = second_xx, second_xy, second_yy
+    return np.array((of_first, of_second, (cross_xx, cross_xy / np.float32(2), cross_yy)))
 
 
 @kernel
-def _edge_correlation(part: np.ndarray, whole: np.ndarray, warp: np.ndarray) -> float:
-    seen = resample(whole, warp, EDGE_GRID)
+def _most_different_box(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns its top, left, bottom and right, as shares of the side. It has one of the COVER_SHAPES."""
+    side = len(first)
+    sums = np.zeros((side + 1, side + 1))  # of the squared differences above and to the left
+    for i in range(side):
+        for j in range(side):
+            sums[i + 1, j + 1] = (first[i, j] - second[i, j]) ** 2 + sums[i, j + 1] + sums[i + 1, j] - sums[i, j]
+    most = -1.0
+    best = (0, 0, 0, 0)
+    for height, width in COVER_SHAPES:
+        for top in range(side - height + 1):
+            for left in range(side - width + 1):
+                bottom = top + height
+                right = left + width
+                inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+                if inside > most:
+                    most = inside
+                    best = (top, left, bottom, right)
+    return np.array(best) / side
+
+
+@kernel
+def _seen_but_for(hole: np.ndarray, whole: np.ndarray, warp: np.ndarray, grid: int) -> np.ndarray:
+    """Returns what `resample` does, with the points in the hole, and those next to them, counted as outside."""
+    seen = resample(whole, warp, grid)
+    if hole.any():
+        top, left, bottom, right = ((hole - 0.5) / MARGIN + 0.5) * grid
+        seen[INSIDE, max(0, int(top - 0.5)) : int(bottom + 1.5), max(0, int(left - 0.5)) : int(right + 1.5)] = 0
+    return seen
+
+
+@kernel
+def _edge_correlation(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, hole: np.ndarray) -> float:
+    seen = _seen_but_for(hole, whole, warp, EDGE_GRID)
     given = resample(part, IDENTITY, EDGE_GRID)
     sums = _moments(given[VALUE], seen[VALUE], seen[INSIDE], 0, 0, EDGE_GRID)
     shared = sums[CROSS, XX] + sums[CROSS, YY]
@@ -95,9 +125,9 @@ def _detail(image: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _evidence(part: np.ndarray, whole: np.ndarray, warp: np.ndarray) -> float:
+def _evidence(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, hole: np.ndarray) -> float:
     """Returns the mean over blocks of Fisher's z of the correlation along the block's main direction."""
-    seen = resample(whole, warp, DETAIL_GRID)
+    seen = _seen_but_for(hole, whole, warp, DETAIL_GRID)
     first = _detail(resample(part, IDENTITY, DETAIL_GRID)[VALUE])
     second = _detail(seen[VALUE])
     size = DETAIL_GRID // BLOCKS
@@ -145,6 +175,11 @@ def _fineness(image: np.ndarray) -> float:
 
 
 @kernel
+def _area_of(warp: np.ndarray) -> float:
+    return abs(warp[0] * warp[4] - warp[1] * warp[3])
+
+
+@kernel
 def _handicap(separability: float) -> float:
     ramp = (separability - HANDICAP_FROM) / HANDICAP_RAMP
     return MAX_HANDICAP * min(max(ramp, 0.0), 1.0)
@@ -162,12 +197,19 @@ def count_unverifiable(pictures: np.ndarray) -> int:
 
 
 @kernel
-def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray) -> float:
-    """Returns a score from 0 to 1. `warp` is a first guess at where `part` lies in `whole`, and is refined in place."""
+def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, is_covered: bool) -> float:
+    """Returns a score from 0 to 1. `warp` is a first guess at where `part` lies in `whole`, and is refined in place.
+
+    With `is_covered`, the box where they differ most is left out. A cover would mislead alignment, so there is none.
+    """
     small_part = halved(part)
     small_whole = halved(whole)
-    align(smoothed(small_part), smoothed(small_whole), warp, COARSE_GRID, COARSE_ROUNDS)
-    if not _edge_correlation(small_part, small_whole, warp) >= MIN_EDGE_CORRELATION:  # NaN fails too
+    hole = np.zeros(4)
+    if is_covered:
+        hole = _most_different_box(small_part, small_whole)
+    else:
+        align(smoothed(small_part), smoothed(small_whole), warp, COARSE_GRID, COARSE_ROUNDS)
+    if not _edge_correlation(small_part, small_whole, warp, hole) >= MIN_EDGE_CORRELATION:  # NaN fails too
         return 0.0
 
     part_separability, part_two_tone = _tones(part)
@@ -177,31 +219,34 @@ def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray) -> float:
     if (part == whole).all():
         return 1.0
 
-    align(small_part, small_whole, warp, MIDDLE_GRID, MIDDLE_ROUNDS)
     full_part = part.astype(np.float32)
     full_whole = whole.astype(np.float32)
     if max(_fineness(full_part), _fineness(full_whole)) < MIN_FINENESS:
         return 0.0  # too few pixels in either to tell a copy from a look-alike
 
-    align(full_part, full_whole, warp, FINE_GRID, FINE_ROUNDS)
+    if _area_of(warp) < BLURRED_BELOW_AREA:
+        full_part = smoothed(full_part)
+    if not is_covered:
+        align(small_part, small_whole, warp, MIDDLE_GRID, MIDDLE_ROUNDS)
+        align(full_part, full_whole, warp, FINE_GRID, FINE_ROUNDS)
     handicap = _handicap(min(part_separability, whole_separability))
-    return np.tanh(max(_evidence(full_part, full_whole, warp) - handicap, 0.0))
+    return np.tanh(max(_evidence(full_part, full_whole, warp, hole) - handicap, 0.0))
 
 
 @kernel
-def verify(corpus: np.ndarray, tests: np.ndarray, candidates: np.ndarray) -> np.ndarray:
-    """Returns a score for each row of `Searcher.candidates`."""
-    scores = np.zeros(len(candidates), np.float32)
+def verify(
+    corpus: np.ndarray, tests: np.ndarray, candidates: Candidates, patience: int, is_covered: bool
+) -> np.ndarray:
+    """Returns a score for each candidate. An image's are left at 0 once `patience` of them have been rejected."""
+    scores = np.zeros(len(candidates.images), np.float32)
     rejected = np.zeros(len(corpus), np.int32)
-    for n in range(len(candidates)):
-        image, test, mirrored, view, corpus_is_part = candidates[n]
-        if rejected[image] >= PATIENCE:
+    for n, image in enumerate(candidates.images):
+        if rejected[image] >= patience:
             continue
-        part = corpus[image] if corpus_is_part else tests[test]
-        whole = tests[test] if corpus_is_part else corpus[image]
-        if mirrored:
-            part = np.ascontiguousarray(part[:, ::-1])
-        scores[n] = similarity(part, whole, WARPS[view].copy())
+        test = tests[candidates.tests[n]]
+        part = corpus[image] if candidates.corpus_is_part[n] else test
+        whole = test if candidates.corpus_is_part[n] else corpus[image]
+        scores[n] = similarity(part, whole, candidates.warps[n].copy(), is_covered)
         if scores[n] < THRESHOLD:
             rejected[image] += 1
     return scores

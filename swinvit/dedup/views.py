@@ -1,19 +1,17 @@
-"""Describing a fingerprint, and about a hundred crops of it, each by its lowest DCT coefficients."""
+"""Describing views of a fingerprint, such as its crops, each by its lowest DCT coefficients."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from swinvit.data.dataset import blocks
+from swinvit.dedup.align import warped
 from swinvit.dedup.fingerprint import SIDE
 
 DIMENSIONS = 48
 MARGIN = 0.92  # of each view is described, which leaves out the traces of a frame and the corners of a rotation
-# The crops that are searched for. Each one more costs time for every image.
-MAX_TENTHS_OFF_AN_END = 3
-MAX_TENTHS_OFF_A_SIDE = 4
-MIN_AREA = 0.45
-MAX_ASPECT = 1.3
-CENTRAL_SQUARE_CUTS = (1 / 8, 1 / 6, 7 / 32)  # off each end of a 4:3, 3:2 or 16:9 picture
 MAX_ORDER = 12  # more than any of the lowest DIMENSIONS waves has along one axis
 AXIS_WEIGHT = 0.6  # natural images have larger amplitudes along the axes
 SUBSAMPLES = 8  # of each pixel, since a view's edges fall between pixels
@@ -32,48 +30,53 @@ class Span(NamedTuple):
         return self.end - self.start
 
 
-class Box(NamedTuple):
+class Pose(NamedTuple):
+    """How a picture is held before a box is cut from it."""
+
+    degrees: float = 0.0
+    mirrored: bool = False
+
+    @property
+    def warp(self) -> np.ndarray:
+        """From the picture so held to the picture itself, as a matrix [3, 3]."""
+        cos = math.cos(math.radians(self.degrees))
+        sin = math.sin(math.radians(self.degrees))
+        sign = -1 if self.mirrored else 1
+        return np.array([[sign * cos, -sin, 0], [sign * sin, cos, 0], [0, 0, 1]])
+
+    def of(self, pictures: np.ndarray) -> np.ndarray:
+        quarter_turns, tilt = divmod(self.degrees, 90)
+        if tilt:
+            return warped(pictures, self.warp[:2].ravel())
+        turned = np.rot90(pictures, int(quarter_turns), axes=(1, 2))
+        return turned[..., ::-1] if self.mirrored else turned
+
+
+class View(NamedTuple):
     rows: Span
     columns: Span
+    pose: Pose = Pose()
 
+    @property
+    def area(self) -> float:
+        return self.rows.length * self.columns.length
 
-def _boxes() -> list[Box]:
-    """Returns the box of each view. The first is the whole picture."""
-    spans = []
-    for off_start in range(MAX_TENTHS_OFF_AN_END + 1):
-        for off_end in range(MAX_TENTHS_OFF_AN_END + 1):
-            if off_start + off_end <= MAX_TENTHS_OFF_A_SIDE:
-                spans.append(Span(off_start / 10, 1 - off_end / 10))
-    boxes = []
-    for rows in spans:
-        for columns in spans:
-            aspect = max(rows.length / columns.length, columns.length / rows.length)
-            if rows.length * columns.length >= MIN_AREA and aspect <= MAX_ASPECT:
-                boxes.append(Box(rows, columns))
-    whole = Span(0.0, 1.0)
-    for cut in CENTRAL_SQUARE_CUTS:
-        middle = Span(cut, 1 - cut)
-        boxes += [Box(whole, middle), Box(middle, whole)]
-    return boxes
+    @property
+    def warp(self) -> np.ndarray:
+        """From the view's own coordinates to the picture's, as a matrix [3, 3]."""
+        rows, columns, pose = self
+        for_x = [columns.length, 0, columns.start + columns.end - 1]
+        for_y = [0, rows.length, rows.start + rows.end - 1]
+        return pose.warp @ np.array([for_x, for_y, [0, 0, 1]])
 
-
-def _warp(box: Box) -> list[float]:
-    """Returns the warp from a view's own coordinates to the picture's."""
-    rows, columns = box
-    return [columns.length, 0, columns.start + columns.end - 1, 0, rows.length, rows.start + rows.end - 1]
-
-
-BOXES = _boxes()
-WARPS = np.array([_warp(box) for box in BOXES])
-_SPANS = sorted({span for box in BOXES for span in box})
 
 _BY_FREQUENCY = sorted(np.ndindex(MAX_ORDER, MAX_ORDER), key=lambda wave: wave[0] ** 2 + wave[1] ** 2)
 _DOWN, _ACROSS = np.array(_BY_FREQUENCY[1 : DIMENSIONS + 1]).T  # the first wave is only the brightness
 _ORDERS = _DOWN.max() + 1
 _IS_ON_AN_AXIS = (_DOWN == 0) | (_ACROSS == 0)
-# Natural images' amplitudes fall as one over the frequency. This evens them out.
-_WEIGHTS = (np.hypot(_DOWN, _ACROSS) * np.where(_IS_ON_AN_AXIS, AXIS_WEIGHT, 1.0)).astype(np.float32)
-MIRROR = np.where(_ACROSS % 2, -1, 1).astype(np.float32)  # mirroring a picture multiplies its descriptor by this
+# Natural images' amplitudes fall as one over the frequency. Evening them out fully would make a descriptor
+# too particular about where a crop lies, so this goes half of the way.
+_WEIGHTS = (np.hypot(_DOWN, _ACROSS) ** 0.5 * np.where(_IS_ON_AN_AXIS, AXIS_WEIGHT, 1.0)).astype(np.float32)
 
 
 def _cosines(span: Span) -> np.ndarray:
@@ -88,28 +91,37 @@ def _cosines(span: Span) -> np.ndarray:
     return by_pixel.sum(2) / inside.sum()
 
 
-_BASIS = np.concatenate([_cosines(span) for span in _SPANS]).astype(np.float32)  # [spans * orders, SIDE]
+class _InOnePose:
+    """One product gives the coefficients of all views of a picture that share a pose."""
+
+    def __init__(self, views: Sequence[View], pose: Pose) -> None:
+        self.pose = pose
+        self.numbers = [number for number, view in enumerate(views) if view.pose == pose]
+        own = [views[number] for number in self.numbers]
+        spans = sorted({span for view in own for span in (view.rows, view.columns)})
+        self.basis = np.concatenate(list(map(_cosines, spans))).astype(np.float32)  # [spans * orders, SIDE]
+        rows = np.array([spans.index(view.rows) * _ORDERS + _DOWN for view in own])
+        columns = np.array([spans.index(view.columns) * _ORDERS + _ACROSS for view in own])
+        self.picks = rows * len(self.basis) + columns  # [views, DIMENSIONS], in a picture's flattened spectra
+
+    def coefficients(self, pictures: np.ndarray) -> np.ndarray:
+        centred = self.pose.of(pictures).astype(np.float32, order="C") - MID_GREY
+        spectra = self.basis @ centred @ self.basis.T  # [n, spans * orders, spans * orders]
+        return spectra.reshape(len(spectra), -1).take(self.picks, axis=1)
 
 
-def _picks(box: Box) -> np.ndarray:
-    """Returns where a view's coefficients are in a picture's flattened spectra."""
-    row = _SPANS.index(box.rows) * _ORDERS + _DOWN
-    column = _SPANS.index(box.columns) * _ORDERS + _ACROSS
-    return row * len(_BASIS) + column
+class Describer:
+    def __init__(self, views: Sequence[View]) -> None:
+        self.count = len(views)
+        self.poses = [_InOnePose(views, pose) for pose in dict.fromkeys(view.pose for view in views)]
 
-
-_PICKS = np.array([_picks(box) for box in BOXES])  # [views, DIMENSIONS]
-
-
-def describe(pictures: np.ndarray) -> np.ndarray:
-    """Turns [n, SIDE, SIDE] into unit vectors [n, views, DIMENSIONS]. One product gives every view of a picture."""
-    result = np.empty((len(pictures), len(BOXES), DIMENSIONS), np.float32)
-    for start in range(0, len(pictures), DESCRIBED_AT_ONCE):
-        block = slice(start, start + DESCRIBED_AT_ONCE)
-        centred = pictures[block].astype(np.float32) - MID_GREY
-        spectra = _BASIS @ centred @ _BASIS.T  # [block, spans * orders, spans * orders]
-        coefficients = spectra.reshape(len(spectra), -1).take(_PICKS, axis=1)  # [block, views, DIMENSIONS]
-        np.multiply(coefficients, _WEIGHTS, out=result[block])
-    squared_norms = np.einsum("nvd,nvd->nv", result, result)
-    result /= np.sqrt(squared_norms + 1e-3)[..., None]  # a blank view stays near zero
-    return result
+    def __call__(self, pictures: np.ndarray) -> np.ndarray:
+        """Turns [n, SIDE, SIDE] into unit vectors [n, views, DIMENSIONS]."""
+        result = np.empty((len(pictures), self.count, DIMENSIONS), np.float32)
+        for block in blocks(len(pictures), DESCRIBED_AT_ONCE):
+            for each in self.poses:
+                result[block, each.numbers] = each.coefficients(pictures[block])
+        result *= _WEIGHTS
+        squared_norms = np.einsum("nvd,nvd->nv", result, result)
+        result /= np.sqrt(squared_norms + 1e-3)[..., None]  # a blank view stays near zero
+        return result

@@ -26,6 +26,7 @@ MIN_DC, MAX_DC = -1024, 1023
 FIRST_RESTART = 0xD0
 END_OF_IMAGE = 0xD9
 SLACK = 2048  # bytes after a stream, more than any unit takes, so that only a unit's end needs checking
+MAX_BITS_A_MARK = 0xFFFF
 FAILED = -1
 
 
@@ -201,6 +202,8 @@ def mark(
             at += -at % 8
             last_dc[:] = 0
         for number in range(marks.shape[1]):
+            if at - marked_at > MAX_BITS_A_MARK:
+                return False
             marks[row, number, 0] = at - marked_at
             for channel in range(3):
                 marks[row, number, 1 + channel] = last_dc[channel]
@@ -268,7 +271,7 @@ def cut(
     """
     stream, length, _ = unstuffed(scan)
     quick = _quick_entries(tables)
-    places = (marks[:bottom, :, 0].astype(np.int64) & 0xFFFF).cumsum().reshape(bottom, -1)
+    places = (marks[:bottom, :, 0].astype(np.int64) & MAX_BITS_A_MARK).cumsum().reshape(bottom, -1)
     out = np.empty(length + 4 * len(channels) * (bottom - top) + SLACK, np.uint8)
     if places[-1, -1] > 8 * length:
         return out[:0]

@@ -271,6 +271,9 @@ class Ramp(Section):
     """Training begins with these cheaper stages, such as `[{until: 0.4, image_size: 96, patch_drop: 0.25}]`. `until` is
     a fraction of the run, and no stage's images are larger than `data.image_size`. With `repeats`, up to 8, each
     decoded image gives that many crops to different steps, so that fewer cores can feed a GPU."""
+    spell: PositiveInt = 64
+    """An image's repeats come about this many steps apart. Fewer cost accuracy, and more cost host memory, since each
+    rank holds its crops for this many steps times `repeats`."""
     augment_from: Probability = 1.0
     """RandAugment's magnitude, the colour jitter and the chances of mixing and erasing start at this fraction of
     their values, and rise linearly to the full values."""

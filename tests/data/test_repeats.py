@@ -13,7 +13,7 @@ from test_order import CPU, recipe_for
 from swinvit.data.corpus import open_corpus
 from swinvit.data.loading import cropping
 from swinvit.data.loading.loader import load_steps
-from swinvit.data.sampling.repeats import READS_A_SPELL, Repeats
+from swinvit.data.sampling.repeats import Repeats
 from swinvit.recipe.timeline import Timeline
 
 STAGES = "ramp.stages=[{until: 0.6, image_size: 8, repeats: 3}, {until: 0.9, repeats: 2}]"
@@ -25,7 +25,7 @@ STAGES = "ramp.stages=[{until: 0.6, image_size: 8, repeats: 3}, {until: 0.9, rep
 )
 def test_every_step_has_one_sample_in_each_position_and_it_is_decoded_in_time(steps, stages):
     text = ", ".join(f"{{until: {until / 100}, repeats: {repeats}}}" for until, repeats in sorted(stages))
-    repeats = Repeats(Timeline(recipe_for("data", f"train.steps={steps}", f"ramp.stages=[{text}]"), 10))
+    repeats = Repeats(Timeline(recipe_for("data", f"train.steps={steps}", "ramp.spell=7", f"ramp.stages=[{text}]"), 10))
     filled = Counter()
     for read in range(repeats.total_reads):
         for position, uses in enumerate(repeats.steps_of(read, range(3)).tolist()):
@@ -39,13 +39,13 @@ def test_every_step_has_one_sample_in_each_position_and_it_is_decoded_in_time(st
 
 def test_decoding_is_spread_evenly_over_the_steps():
     repeats = Repeats(Timeline(recipe_for("data", "train.steps=1000", "ramp.stages=[{until: 0.9, repeats: 4}]"), 10))
-    due = np.array([repeats.reads_due(step) for step in range(800)])
-    assert due[0] == READS_A_SPELL and set(due[4:] - due[:-4]) == {1}
+    due = np.array([repeats.reads_due(step) for step in range(750)])
+    assert due[0] == 64 and set(due[4:] - due[:-4]) == {1}
 
 
 @pytest.fixture(scope="module")
 def corpus(shapes):
-    return open_corpus(recipe_for(shapes / "packed", "train.batch_size=6", "train.steps=100", STAGES))
+    return open_corpus(recipe_for(shapes / "packed", "train.batch_size=6", "train.steps=100", "ramp.spell=16", STAGES))
 
 
 def test_each_image_is_decoded_once_for_several_different_crops(corpus):

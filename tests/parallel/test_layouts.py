@@ -42,7 +42,7 @@ RUNS["offload zero3"] = (2, "tiny_vit", ["parallel.zero=3", "parallel.offload=tr
 RUNS["compiled zero2"] = (2, "tiny_swin", ["parallel.zero=2", "train.compile=true"], "compiled")
 RUNS["compiled zero3"] = (2, "tiny_vit", ["parallel.zero=3", "train.compile=true", RECOMPUTE], "compiled")
 RUNS["compiled ddp"] = (2, "tiny_vit", ["train.compile=true"], "compiled")
-LAMB = ["optim.name=lamb", "augment.three_augment=true", "augment.color_jitter=0.3"]
+LAMB = ["optim.name=lamb", "optim.lr=0.02", "augment.three_augment=true", "augment.color_jitter=0.3"]
 DROPPING = "ramp.stages=[{until: 0.4, patch_drop: 0.5}]"
 RESUMED = {
     "swin v2 zero1": (2, "tiny_swinv2", ["parallel.zero=1", ACCUMULATE, *LAMB]),

@@ -43,6 +43,7 @@ class FakeGpu(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.fakes, self.may_read = FakeTensorMode(allow_non_fake_inputs=True), True
+        self.operations = self.uploads = 0
 
     @contextmanager
     def forbidding_reads(self):
@@ -62,7 +63,9 @@ class FakeGpu(TorchDispatchMode):
         target = torch.device(options["device"]).type if options.get("device") else None
         if target != "cuda" and not any(isinstance(each, FakeTensor) for each in tree_leaves((arguments, options))):
             return operator(*arguments, **options)
+        self.operations += operator is not torch.ops.prim.device.default  # which only asks where a tensor is
         if operator is aten._to_copy.default and not isinstance(arguments[0], FakeTensor):
+            self.uploads += 1
             if not options.get("non_blocking"):
                 self._read(operator, None)
             arguments = (self.fakes.from_tensor(arguments[0]),)
@@ -134,5 +137,11 @@ def install():
         mock.patch(name, replacement).start()
     mock.patch.object(FakeTensor, "tolist", lambda tensor: tensor.cpu().tolist()).start()
     mock.patch.object(FakeTensor, "data_ptr", lambda tensor: 0).start()
-    mock.patch.object(triton.JITFunction, "run", _launch).start()
-    return FakeGpu()
+    gpu = FakeGpu()
+
+    def counted_launch(*arguments, **options):
+        gpu.operations += 1
+        _launch(*arguments, **options)
+
+    mock.patch.object(triton.JITFunction, "run", counted_launch).start()
+    return gpu

@@ -19,7 +19,7 @@ from swinvit import load_recipe
 from swinvit.data.loading.batches import BatchMaker
 from swinvit.errors import UserError
 from swinvit.jobs.pretraining import _draw_figures
-from swinvit.objectives import contract
+from swinvit.parallel import inference
 from swinvit.objectives.classification import Softmax
 from swinvit.parallel import blocks
 from swinvit.parallel.ranks import circles_for, join
@@ -197,7 +197,7 @@ def small_parts(notes):
 @contextmanager
 def whole_weights(notes):
     """The bytes of all whole dense weights and copies of them, as a share of what the model's take in bf16."""
-    saved, forward, hits = [], Softmax.forward, contract.hits
+    saved, forward, hits = [], Softmax.forward, inference.hits
 
     def note(moment):
         shapes = {(1152, 384), (384, 384), (1536, 384), (384, 1536)}
@@ -228,7 +228,7 @@ def whole_weights(notes):
     with (
         mock.patch.object(Softmax, "forward", forward_pass),
         mock.patch("swinvit.train.run.set_up", setting_up),
-        mock.patch.object(contract, "hits", validating),
+        mock.patch.object(inference, "hits", validating),
     ):
         yield
 

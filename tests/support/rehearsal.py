@@ -13,6 +13,7 @@ import torch
 from fake_gpu import GPU
 
 from swinvit import load_recipe
+from swinvit.data.loading.batches import BatchMaker
 from swinvit.files import read_records
 from swinvit.objectives.classification import Sigmoid, Softmax
 from swinvit.parallel.inference import Runner
@@ -31,6 +32,7 @@ FAULTS = {
 device = fake_gpu.install()
 build, update = launch.build_objective, Engine.update
 validate, close = Validator.validate, Run.close
+make = BatchMaker.make
 outcome = {}
 
 
@@ -45,6 +47,14 @@ def update_without_reading(*arguments, **options):
         result = update(*arguments, **options)
     outcome["on the device"] = result.loss.is_cuda and result.gradient_norm.is_cuda
     return result
+
+
+def counting_augmentation(*arguments, **options):
+    operations, uploads = device.operations, device.uploads
+    batch = make(*arguments, **options)
+    outcome["operations a view"] = (device.operations - operations) / len(batch.views)
+    outcome["uploads a view"] = (device.uploads - uploads) / len(batch.views)
+    return batch
 
 
 def noting_assessment(validator, done):
@@ -91,6 +101,7 @@ with (
     mock.patch.multiple(fusing, disagreement=layer_trial, augment_disagreement=augment_trial),
     mock.patch.multiple(launch, join=lambda: RANKS, build_objective=build_on_the_device),
     mock.patch.object(compiling, "_compile_sample", lambda device: None),
+    mock.patch.object(BatchMaker, "make", counting_augmentation),
     mock.patch.object(Engine, "update", update_without_reading),
     mock.patch.object(Validator, "validate", noting_assessment),
     mock.patch.object(Run, "close", extract_features_and_close),

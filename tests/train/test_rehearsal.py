@@ -80,6 +80,11 @@ def test_a_step_a_validation_and_a_feature_pass(outcomes, title):
     assert started["cuda_graphs"] == (title in ("auto", "graphs"))
 
 
+@pytest.mark.parametrize("name", RECIPES)
+def test_augmenting_a_micro_batch_takes_few_operations_and_uploads(outcomes, name):
+    assert 0 < outcomes[name]["operations a view"] < 100 and 0 < outcomes[name]["uploads a view"] <= 5
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_rehearsal_finds_what_it_is_for(outcomes, fault):
     assert FAULTS[fault] in outcomes[fault]["error"]

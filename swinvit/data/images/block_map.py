@@ -18,9 +18,11 @@ from swinvit.kernels import huffman
 VERSION = 1  # it seeds the checksum, so a map of another version is not used
 CHECKSUM_BYTES = 8
 BLOCK_SIDE = 8
-STRIDES = (32, 48, 64)  # pixels between marks. With more, the bits between two could overflow their 16-bit count
-MIN_MARKS_A_ROW = 4  # a narrower picture has little to skip
+STRIDES = (16, 24, 32, 48, 64, 96, 128)  # pixels between marks; the first is taken whose map is small enough
+MIN_WIDTH = 128  # a narrower picture has little to skip
 DC_SYMBOLS = frozenset(range(12))
+MAX_SYMBOLS = 200  # a table of 8-bit pictures has 162 at most
+FIRST_AC_KEY = 16
 FULL_SCAN = b"\x00\x3f\x00"  # all 64 coefficients, with all their bits
 UNSAMPLED = 0x11
 LUMA_SAMPLINGS = (UNSAMPLED, 0x21, 0x12, 0x22)  # its blocks across and down in a unit
@@ -48,19 +50,21 @@ def _with_every_dc_symbol(table: bytes) -> bytes:
     """An optimised table lacks the differences that the whole picture had no use for. Longer codes change no others."""
     missing = bytes(sorted(DC_SYMBOLS.difference(table[huffman.LONGEST_CODE :])))
     longest = huffman.LONGEST_CODE - 1
-    count = min(255, table[longest] + len(missing))
-    return table[:longest] + bytes([count]) + table[huffman.LONGEST_CODE :] + missing
+    return table[:longest] + bytes([table[longest] + len(missing)]) + table[huffman.LONGEST_CODE :] + missing
 
 
 def _tables_in(data: bytes, header: Header) -> dict[int, bytes]:
-    """Their keys are as in the file: 0 to 3 for DC, and 16 to 19 for AC."""
+    """Returns them under their keys in the file, or none if one is damaged. Those for DC are completed."""
     tables = {}
     for marker, at, end in header.segments:
         while marker == jpeg.HUFFMAN_TABLES and at < end:
+            key = data[at]
             symbols_at = at + 1 + huffman.LONGEST_CODE
             table_end = symbols_at + sum(data[at + 1 : symbols_at])
-            if table_end <= end:
-                tables[data[at]] = data[at + 1 : table_end]
+            if table_end > min(end, symbols_at + MAX_SYMBOLS):
+                return {}
+            table = data[at + 1 : table_end]
+            tables[key] = _with_every_dc_symbol(table) if key < FIRST_AC_KEY else table
             at = table_end
     return tables
 
@@ -77,23 +81,17 @@ def _coding(data: bytes, header: Header) -> _Coding | None:
         return None
 
     defined = _tables_in(data, header)
-    tables = []
-    dc_definitions = {}
-    for choice in scan[1 : -len(FULL_SCAN) : 2]:
-        dc_key, ac_number = divmod(choice, 16)
-        pair = [defined.get(dc_key, b""), defined.get(16 + ac_number, b"")]
-        if not all(huffman.LONGEST_CODE < len(table) <= huffman.TABLE_BYTES - len(DC_SYMBOLS) for table in pair):
-            return None
-        pair[huffman.DC] = _with_every_dc_symbol(pair[huffman.DC])
-        dc_definitions[dc_key] = bytes([dc_key]) + pair[huffman.DC]
-        tables += [table.ljust(huffman.TABLE_BYTES, b"\0") for table in pair]
+    keys = [key for choice in scan[1 : -len(FULL_SCAN) : 2] for key in (choice // 16, FIRST_AC_KEY + choice % 16)]
+    if not defined.keys() >= set(keys):
+        return None
+    tables = b"".join([defined[key].ljust(huffman.TABLE_BYTES, b"\0") for key in keys])
     across, down = divmod(luma, 16)
     return _Coding(
         unit_height=BLOCK_SIDE * down,
         unit_width=BLOCK_SIDE * across,
         channels=np.array([0] * (across * down) + [1, 2][: len(chroma)]),
-        tables=np.frombuffer(b"".join(tables), np.uint8).reshape(-1, 2, huffman.TABLE_BYTES),
-        dc_definitions=b"".join(dc_definitions.values()),
+        tables=np.frombuffer(tables, np.uint8).reshape(-1, 2, huffman.TABLE_BYTES),
+        dc_definitions=b"".join([bytes([key]) + defined[key] for key in set(keys[::2])]),
     )
 
 
@@ -123,9 +121,11 @@ def make_map(data: bytes) -> bytes:
         return b""
     across = math.ceil(header.width / coding.unit_width)
     rows_a_restart, restarts_mid_row = divmod(header.restart_interval, across)
+    if restarts_mid_row or header.width < MIN_WIDTH:
+        return b""
     for stride in STRIDES:
         shape = _shape_of_marks(header, coding, stride)
-        if restarts_mid_row or shape[1] < MIN_MARKS_A_ROW or 2 * math.prod(shape) > max_map_bytes(len(data)):
+        if stride % coding.unit_width or 2 * math.prod(shape) > max_map_bytes(len(data)):
             continue
         marks = np.empty(shape, "<i2")
         layout = across, stride // coding.unit_width, rows_a_restart or len(marks)

@@ -22,9 +22,10 @@ FLIP_CHANCE = 0.5
 
 def resize(pixels: np.ndarray, height: int, width: int, interpolation: str = "bicubic") -> np.ndarray:
     """Resizes uint8 pixels [H, W, 3], antialiased as Pillow does it."""
-    batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)  # [1, 3, H, W]
-    resized = F.interpolate(batch, (height, width), mode=interpolation, antialias=True)
-    return resized[0].permute(1, 2, 0).numpy()  # [height, width, 3]
+    batch = np.ascontiguousarray(pixels).reshape(1, *pixels.shape)  # NumPy's views cost less than torch's
+    channels_last = torch.from_numpy(batch.transpose(0, 3, 1, 2))
+    resized = F.interpolate(channels_last, (height, width), mode=interpolation, antialias=True)
+    return resized.numpy()[0].transpose(1, 2, 0)  # [height, width, 3]
 
 
 def _torchvision_extent(augment: Augment, draws: list[float], height: int, width: int) -> tuple[int, int]:

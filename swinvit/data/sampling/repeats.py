@@ -14,8 +14,6 @@ from numpy.typing import ArrayLike
 from swinvit.data.randomness import key, uniform
 from swinvit.recipe.timeline import Timeline
 
-READS_A_SPELL = 16  # it changes the order. The loader holds the crops of one spell in memory
-
 
 class Spell(NamedTuple):
     steps: range
@@ -26,6 +24,7 @@ class Spell(NamedTuple):
 class Repeats:
     def __init__(self, timeline: Timeline) -> None:
         self.seed = timeline.recipe.train.seed
+        self.reads_a_spell = timeline.recipe.ramp.spell
         self.phases: list[Spell] = []
         self.total_reads = 0
         for phase in timeline.phases():
@@ -33,9 +32,8 @@ class Repeats:
             self.total_reads += math.ceil(len(phase.steps) / phase.repeats)
             self.phases.append(Spell(phase.steps, range(first, self.total_reads), phase.repeats))
 
-    @staticmethod
-    def _spell_in(phase: Spell, reads_before: int) -> Spell:
-        length = READS_A_SPELL if phase.repeats > 1 else 1
+    def _spell_in(self, phase: Spell, reads_before: int) -> Spell:
+        length = self.reads_a_spell if phase.repeats > 1 else 1
         first = reads_before - reads_before % length
         steps = phase.steps[first * phase.repeats : (first + length) * phase.repeats]
         return Spell(steps, phase.reads[first : first + length], phase.repeats)
