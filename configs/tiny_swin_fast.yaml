@@ -4,5 +4,5 @@ inherit: tiny_swin
 model: {weight_init: xavier}
 augment: {crop_area: 0.85}
 ramp: {stages: [{until: 0.7, image_size: 32}]}
-train: {epochs: 2.9}
+train: {epochs: 2.9, onednn: true}
 optim: {name: muon_all, lr: 8e-3, betas: [0.9, 0.95], momentum: 0.9, warmup: 3%, schedule: wsd, cooldown: 60%}

@@ -2,7 +2,7 @@
 inherit: tiny_swin_fast
 augment: {crop_area: 0.67}
 ramp: {stages: []}
-train: {objective: simmim, epochs: 20, onednn: true}
+train: {objective: simmim, epochs: 20}
 simmim: {cell: 8}
 optim: {lr: 4e-3}
 run: {val_every: 20%, log_every: 100}

@@ -3,7 +3,7 @@
 # prototypes unless the probabilities are centred, and gains less from small views than from more steps.
 inherit: tiny_vit_fast
 augment: {crop_area: 0.4, color_jitter: 0.4, saturation_jitter: 0.2, hue_jitter: 0.1, jitter_chance: 0.6, grey: 0.1}
-train: {objective: dino, epochs: 17, group_size: 16, onednn: true}
+train: {objective: dino, epochs: 17, group_size: 16}
 dino:
   {local_views: 0, local_size: 16, blur: [0, 0, 0], solarize: 0, hidden_dim: 256, bottleneck_dim: 64, prototypes: 1024,
    centring: probabilities, momentum: 0.96, teacher_temperature: [0.04, 0.06], ibot_weight: 0.5}

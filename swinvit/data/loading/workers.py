@@ -71,7 +71,7 @@ def _describe_death(exit_code: int) -> str:
     if exit_code == -signal.SIGKILL:
         return (
             "A decoding worker was killed, most likely for lack of host memory. "
-            "Ask for more memory, or lower data.workers."
+            "Ask for more memory, or lower data.workers, or ramp.spell if a stage has repeats."
         )
     cause = signal.Signals(-exit_code).name if exit_code < 0 else f"status {exit_code}"
     return f"A decoding worker ended with {cause}. Look for an image that causes it with `swinvit audit`."
