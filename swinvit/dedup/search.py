@@ -82,7 +82,7 @@ def _largest(scores: np.ndarray, count: int) -> np.ndarray:
             place = best & (MAX_LISTS - 1)
             places[row, slot] = place
             scores[row, place] = LOWEST_SCORE
-            run = place // RUN
+            run = int(place) // RUN
             of_runs[run] = _top(scores, row, run * RUN, min(columns, (run + 1) * RUN))
     return places
 

@@ -24,6 +24,9 @@ MIN_EDGE_CORRELATION = 0.72  # after the coarse stage; a pair whose edges agree 
 
 # What covers part of a picture is taken to fit one of these, in pixels of a halved fingerprint. Each is about a sixth.
 COVER_SHAPES = ((9, 9), (7, 13), (13, 7), (4, 24), (24, 4))
+# Nearly all the rest must then be the same, or different photos under one banner would pass.
+UNLIKE_LEVELS = 16
+MAX_SHARE_UNLIKE = 0.06
 
 BLURRED_BELOW_AREA = 0.45  # a smaller part has finer detail than the whole can show of it
 DETAIL_GRID = 32
@@ -94,6 +97,15 @@ def _most_different_box(first: np.ndarray, second: np.ndarray) -> np.ndarray:
                     most = inside
                     best = (top, left, bottom, right)
     return np.array(best) / side
+
+
+@kernel
+def _share_unlike(first: np.ndarray, second: np.ndarray, hole: np.ndarray) -> float:
+    """Returns the share of all pixels that lie outside the hole and clearly differ."""
+    differs = np.abs(first - second) > UNLIKE_LEVELS
+    top, left, bottom, right = np.rint(hole * len(first)).astype(np.int64)
+    differs[top:bottom, left:right] = False
+    return differs.mean()
 
 
 @kernel
@@ -207,6 +219,8 @@ def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, is_covered
     hole = np.zeros(4)
     if is_covered:
         hole = _most_different_box(small_part, small_whole)
+        if _share_unlike(small_part, small_whole, hole) > MAX_SHARE_UNLIKE:
+            return 0.0
     else:
         align(smoothed(small_part), smoothed(small_whole), warp, COARSE_GRID, COARSE_ROUNDS)
     if not _edge_correlation(small_part, small_whole, warp, hole) >= MIN_EDGE_CORRELATION:  # NaN fails too

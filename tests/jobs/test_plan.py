@@ -62,6 +62,17 @@ def test_too_few_cores_set_the_pace():
     assert fed["waiting_for_data_s"] == 0
 
 
+def test_a_cheap_stage_waits_for_the_loader_unless_it_has_repeats():
+    def with_repeats(count):
+        stages = f"ramp.stages=[{{until: 0.5, image_size: 96, repeats: {count}}}]"
+        return own("vit_b16_21k", stages, "--gpu=H100", "--gpus=8", "--cores=24")
+
+    full_size = own("vit_b16_21k", "--gpu=H100", "--gpus=8", "--cores=24")
+    assert with_repeats(1)["waiting_for_data_s"] > with_repeats(2)["waiting_for_data_s"] > 0
+    assert full_size["waiting_for_data_s"] == with_repeats(8)["waiting_for_data_s"] == 0
+    assert with_repeats(1)["cores"] > 4 * full_size["cores"]
+
+
 def test_latency_and_muon_cost_time():
     usual = own("vit_b16_21k", "--gpus=256")["step_s"]
     assert own("vit_b16_21k", "--gpus=256", "--latency-us=200")["step_s"] > 1.2 * usual

@@ -19,9 +19,8 @@ from swinvit import load_recipe
 from swinvit.data.loading.batches import BatchMaker
 from swinvit.errors import UserError
 from swinvit.jobs.pretraining import _draw_figures
-from swinvit.parallel import inference
 from swinvit.objectives.classification import Softmax
-from swinvit.parallel import blocks
+from swinvit.parallel import blocks, inference
 from swinvit.parallel.ranks import circles_for, join
 from swinvit.train import checkpoint_files, compiling, engine, launch, micro_batch, preparing, saving
 from swinvit.train.memory import size_of
