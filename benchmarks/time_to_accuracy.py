@@ -1,8 +1,9 @@
-"""python benchmarks/time_to_accuracy.py DATA OUT [implementation|recipe|transfer|repeats ...]. Finished runs are kept.
+"""python benchmarks/time_to_accuracy.py DATA OUT [PART ...]. Finished runs are kept.
 
 implementation  the `_fast` recipes, trained by swinvit and by timm
 recipe          the `_fast` recipes against the standard ones at three budgets, all trained by swinvit
 transfer        ten-shot accuracy of those weights on CIFAR-10 and EuroSAT
+eurosat         the same for tiny_swin_fast without its small images, and without its mild crops
 repeats         accuracy at equal steps, with several crops from each decoding
 
 training_runs.py describes a run. Every run decays its rate to the end, so the time to reach an accuracy is interpolated
@@ -17,10 +18,10 @@ from training_runs import folder_of, result_of
 
 DATA, OUT = Path(sys.argv[1]).absolute(), Path(sys.argv[2]).absolute()
 FAMILIES = ("vit", "swin")
-TARGET_TOP1 = {"vit": 28, "swin": 24}
-STANDARD_RATES = {"vit": 0.001, "swin": 0.002}  # the best of 0.001, 0.002 and 0.004 on the tuning images, at 10 epochs
+TARGET_TOP1 = {"vit": 27, "swin": 25}
+STANDARD_RATES = {"vit": 0.001, "swin": 0.002}  # the better of those two on the tuning images, at 10 epochs
 STANDARD_EPOCHS = (3, 9, 27)
-FAST_EPOCHS = (0.5, 1, 2, 3, 9, 27)
+FAST_EPOCHS = (0.5, 1, 2, 3, 9)
 HIGHER_RATE = "optim.lr=0.016"
 
 
@@ -128,14 +129,19 @@ def transfer():
             ten_shot(run)
 
 
+def eurosat():
+    for change in ("ramp.stages=[]", "augment.crop_area=0.5"):
+        ten_shot(fast("swinvit", "swin", 3, change))
+
+
 def repeats():
-    for epochs in (3, 9):
-        for count in (1, 4):
-            stages = f"ramp.stages=[{{until: 0.85, image_size: 32, repeats: {count}}}, {{until: 0.96, image_size: 48}}]"
-            runs = [fast("swinvit", "vit", epochs, *[stages] * (count > 1), seed=seed) for seed in (0, 1)]
-            print(f"{epochs} epochs, {count} repeats: top-1 {[round(result(run).top1, 1) for run in runs]}")
+    """The large recipes have strong crops, so this one is given them too."""
+    for count in (1, 2, 4):
+        stages = f"ramp.stages=[{{until: 0.85, image_size: 32, repeats: {count}}}, {{until: 0.96, image_size: 48}}]"
+        found = result(fast("swinvit", "vit", 6, "augment.crop_area=0.25", *[stages] * (count > 1)))
+        print(f"{count} repeats: top-1 {found.top1:.1f}, and {found.tuning_top1:.1f} on the tuning images")
 
 
 if __name__ == "__main__":
-    for part in sys.argv[3:] or ["implementation", "recipe", "transfer", "repeats"]:
+    for part in sys.argv[3:] or ["implementation", "recipe", "transfer", "eurosat", "repeats"]:
         globals()[part]()
