@@ -235,16 +235,15 @@ def similarity(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, is_covered
 
     full_part = part.astype(np.float32)
     full_whole = whole.astype(np.float32)
-    if max(_fineness(full_part), _fineness(full_whole)) < MIN_FINENESS:
-        return 0.0  # too few pixels in either to tell a copy from a look-alike
-
-    if _area_of(warp) < BLURRED_BELOW_AREA:
-        full_part = smoothed(full_part)
+    matched_part = smoothed(full_part) if _area_of(warp) < BLURRED_BELOW_AREA else full_part
     if not is_covered:
         align(small_part, small_whole, warp, MIDDLE_GRID, MIDDLE_ROUNDS)
-        align(full_part, full_whole, warp, FINE_GRID, FINE_ROUNDS)
+        align(matched_part, full_whole, warp, FINE_GRID, FINE_ROUNDS)
     handicap = _handicap(min(part_separability, whole_separability))
-    return np.tanh(max(_evidence(full_part, full_whole, warp, hole) - handicap, 0.0))
+    score = np.tanh(max(_evidence(matched_part, full_whole, warp, hole) - handicap, 0.0))
+    if score >= THRESHOLD and max(_fineness(full_part), _fineness(full_whole)) < MIN_FINENESS:
+        return 0.0  # too few pixels in either to tell a copy from a look-alike
+    return score
 
 
 @kernel
