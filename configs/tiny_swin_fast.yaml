@@ -1,5 +1,6 @@
 # tiny_swin with Muon (Jordan et al., 2024), growing resolution (Wang et al., EfficientTrain++, 2024), Xavier
-# initialisation and milder crops. docs/benchmarks.md has the comparison and the ablations.
+# initialisation and milder crops. docs/benchmarks.md has its results, and tiny_vit_fast says what helps and what it costs.
+# In equal time, 70% of the steps at 32 px did better than 80%. A rate of 0.016 gains about 2 points at 3 epochs.
 inherit: tiny_swin
 model: {weight_init: xavier}
 augment: {crop_area: 0.85}

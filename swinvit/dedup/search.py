@@ -4,7 +4,6 @@ Descriptors are int8 and sorted into lists around centroids. Many images are sea
 all the work is matrix products: about ten times quicker than an index that takes one query at a time.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -23,7 +22,6 @@ from swinvit.kernels.compiling import compiled
 SCALE = 127  # of a unit vector's int8 code. More would clip, and a picture would no longer be nearest to itself
 
 IMAGES_PER_LIST = 90
-LISTS_PER_ROOT = 2  # of the number of images, or a small test set would be compared in full with every image
 MAX_LISTS = 1024  # a power of two, since `_largest` keeps a list's number in a score's low bits
 KMEANS_ROUNDS = 8
 KMEANS_SAMPLES_PER_LIST = 64
@@ -109,10 +107,6 @@ def _described(pictures: np.ndarray, views: tuple[View, ...]) -> np.ndarray:
     for block in blocks(len(pictures), DESCRIBED_AT_ONCE):
         codes[block] = _codes(describe(pictures[block]))
     return codes.reshape(-1, DIMENSIONS)
-
-
-def _list_count(images: int) -> int:
-    return min(MAX_LISTS, 1 + max(images // IMAGES_PER_LIST, int(LISTS_PER_ROOT * math.sqrt(images))))
 
 
 def _centroids(pictures: np.ndarray, count: int) -> np.ndarray:
@@ -239,7 +233,7 @@ class Searcher:
 
     def __init__(self, pictures: np.ndarray) -> None:
         self.pictures = pictures
-        self.centroids = _centroids(pictures, _list_count(len(pictures)))
+        self.centroids = _centroids(pictures, min(MAX_LISTS, 1 + len(pictures) // IMAGES_PER_LIST))
         all_views = dict.fromkeys(lookup.of_tests for edit in EDITS for lookup in edit.lookups)
         self.indexes = {views: self._index(views) for views in all_views}
 

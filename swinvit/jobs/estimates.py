@@ -74,7 +74,7 @@ class Estimate:
     step_s: float
     waiting_for_network_s: float
     waiting_for_data_s: float
-    cores: int  # with which no phase waits for the loader
+    cores_needed: int  # with which no phase waits for the loader
 
 
 def _transfer_seconds(transfer: Transfer, cluster: Cluster) -> float:
@@ -149,7 +149,7 @@ def estimate(objective: Objective, parallel: Parallel, cluster: Cluster, phases:
         step_s=busy + waiting_for_data,
         waiting_for_network_s=network,
         waiting_for_data_s=waiting_for_data,
-        cores=1 + math.ceil(decoding_cores),
+        cores_needed=1 + math.ceil(decoding_cores),
     )
 
 

@@ -109,7 +109,7 @@ def _warnings(own: Estimate, timeline: Timeline, share: int) -> list[str]:
     if own.waiting_for_data_s:
         warnings.append(
             f"The GPUs would wait for the loader for about {own.waiting_for_data_s / own.step_s:.0%} of a step. "
-            "Ask for more cores, pack with --short-side, or give the stages of ramp.stages more repeats."
+            f"Ask for {own.cores_needed} cores a GPU, or pack with --short-side."
         )
     if timeline.steps(timeline.recipe.optim.warmup) >= timeline.total:
         warnings.append("The run ends within its warm-up. Lower optim.warmup.")
@@ -155,7 +155,7 @@ def make_plan(
         "estimated_hours": total * own.step_s / 3600,
         "estimated_images_per_s": images_per_s,
         "estimated_read_mb_s": data.sample_bytes and images_per_s * data.sample_bytes / 1e6,
-        "estimated_cores_per_gpu": own.cores,
+        "estimated_cores_per_gpu": own.cores_needed,
         "estimated_for_this_recipe": asdict(own),
         "estimated_layouts": list(map(asdict, others)),
         "recommended": best and asdict(best),

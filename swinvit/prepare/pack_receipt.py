@@ -89,14 +89,14 @@ class Receipt:
         self.lists = digest(list(map(_digest_of_list, self.list_paths)))
         address = source.shards or str(source.index or source.files or source.name)
         request = asdict(options) | {"source": digest(address)}
-        del request["block_maps"]  # the samples are the same with them and without
         if not self.path.exists():
             output.reserve()
             with locked(output.folder / PACKING / "claim.lock"):
                 if not self.path.exists():  # another task of the array may have just written it
                     self._write({"version": VERSION, "request": request})
         self.stored: Stored = read_json(self.path, VERSION)
-        changed = [name for name in request if self.stored["request"].get(name) != request[name]]
+        earlier = {"block_maps": options.block_maps} | self.stored["request"]  # an older pack had no such choice
+        changed = [name for name in request if earlier.get(name) != request[name]]
         if changed == ["source"] and "source_version" in self.stored and is_packed(output.folder):
             changed = []  # it may only have moved, which `require_unchanged` can tell
         if changed:

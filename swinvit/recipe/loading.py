@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from swinvit.errors import UserError, nearest
 from swinvit.recipe.documents import MAX_DEPTH, find_document, parse_yaml, read_mapping
-from swinvit.recipe.schema import MAY_CHANGE, Address, Recipe
+from swinvit.recipe.schema import MAY_CHANGE, Address, Recipe, Stage
 
 FIELDS = {
     f"{section}.{key}": field
@@ -21,6 +21,7 @@ FIELDS = {
 _ALTERNATIVE = {"train.steps": "train.epochs", "train.epochs": "train.steps"}
 # The keys that may name the user's own code, and what each kind of code is called.
 CODE_KEYS = {"model.name": "model", "train.objective": "objective", "augment.custom": "augment"}
+_STAGES_EXAMPLE = "'ramp.stages=[{until: 0.4, image_size: 96, repeats: 2}]'"
 # Below these, the user chooses the keys.
 _MAPPINGS = ("model.arguments.", "train.arguments.", "augment.arguments.", "transfer.tasks.", "transfer.options.")
 
@@ -43,6 +44,8 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 def _apply_layer(settings: dict[str, Any], layer: Mapping[str, Any], source: str) -> None:
     for key, value in layer.items():
         if key not in FIELDS and not key.startswith(_MAPPINGS):
+            if key.startswith("ramp.") and key.removeprefix("ramp.") in Stage.model_fields:
+                raise UserError(f"{source}: there is no key {key}. Set it for a stage, as in {_STAGES_EXAMPLE}.")
             same_name = [known for known in FIELDS if known.endswith("." + key.rpartition(".")[2])]
             raise UserError(f"{source}: there is no key {key}. {nearest(key, same_name or FIELDS)}")
         if key in _ALTERNATIVE and value is not None and _ALTERNATIVE[key] not in layer:
@@ -108,7 +111,10 @@ def validate(settings: Mapping[str, Any], source: str) -> Recipe:
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
-        raise UserError(f"{source}: {explain(error)}") from None
+        message = f"{source}: {explain(error)}"
+        if any(fault["loc"][:2] == ("ramp", "stages") for fault in error.errors()):
+            message += f"\nOn a command line, quote the stages and put a space after each colon: {_STAGES_EXAMPLE}."
+        raise UserError(message) from None
 
 
 def _opening_words(fault: ErrorDetails, depth: int) -> str:
@@ -119,6 +125,8 @@ def _opening_words(fault: ErrorDetails, depth: int) -> str:
     is_about_a_section = len(location) < depth and fault["type"] == "value_error"
     if not location or is_about_a_section:
         return ""  # such a message names its keys itself
+    if location[:2] == ["ramp", "stages"]:
+        depth = len(location)  # a stage has keys of its own
     return f"{'.'.join(location[:depth])} cannot be {fault['input']!r}: "
 
 

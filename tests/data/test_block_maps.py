@@ -21,6 +21,9 @@ from swinvit.data.dataset import Encoded
 from swinvit.data.images import block_map, decode
 from swinvit.data.images.jpeg import ordinary_header
 from swinvit.data.loading.loader import load_steps
+from swinvit.errors import UserError
+from swinvit.prepare.pack import pack
+from swinvit.prepare.pack_plan import PackOptions
 
 pytestmark = pytest.mark.xdist_group("block maps")
 SUBSAMPLINGS = ["4:4:4", "4:2:2", "4:2:0", "grey"]
@@ -139,6 +142,11 @@ def test_training_gets_the_same_batches_from_fewer_bytes(packs):
     (identity, batches, decoded), (plain_identity, plain_batches, plain_decoded) = load("mapped"), load("plain")
     assert identity["images"] == plain_identity["images"] and torch.equal(batches, plain_batches)
     assert decoded < 0.7 * plain_decoded
+
+
+def test_packing_again_with_the_other_choice_is_refused(packs):
+    with pytest.raises(UserError, match="packed with another block_maps"):
+        pack(str(packs / "images"), packs / "plain", PackOptions())
 
 
 def test_other_readers_see_the_same_shards_with_maps_as_without(packs):

@@ -14,6 +14,7 @@ from swinvit.data.corpus import open_corpus
 from swinvit.data.loading import cropping
 from swinvit.data.loading.loader import load_steps
 from swinvit.data.sampling.repeats import Repeats
+from swinvit.errors import UserError
 from swinvit.recipe.timeline import Timeline
 
 STAGES = "ramp.stages=[{until: 0.6, image_size: 8, repeats: 3}, {until: 0.9, repeats: 2}]"
@@ -35,6 +36,19 @@ def test_every_step_has_one_sample_in_each_position_and_it_is_decoded_in_time(st
     assert filled == Counter((step, position) for step in range(steps) for position in range(3))
     due = [repeats.reads_due(step) for step in range(steps)]
     assert due == sorted(due) and due[-1] == repeats.total_reads
+
+
+@pytest.mark.parametrize(
+    ("override", "words"),
+    [
+        ("ramp.stages=[{until: 0.5, repeats: 9}]", "ramp.stages.0.repeats cannot be 9"),
+        ("ramp.stages=[{until:0.5,repeats:2}]", "put a space after each colon"),
+        ("ramp.repeats=2", "Set it for a stage"),
+    ],
+)
+def test_a_mistyped_stage_gets_the_remedy(override, words):
+    with pytest.raises(UserError, match=words):
+        recipe_for("data", override)
 
 
 def test_decoding_is_spread_evenly_over_the_steps():

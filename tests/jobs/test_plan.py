@@ -70,7 +70,7 @@ def test_a_cheap_stage_waits_for_the_loader_unless_it_has_repeats():
     full_size = own("vit_b16_21k", "--gpu=H100", "--gpus=8", "--cores=24")
     assert with_repeats(1)["waiting_for_data_s"] > with_repeats(2)["waiting_for_data_s"] > 0
     assert full_size["waiting_for_data_s"] == with_repeats(8)["waiting_for_data_s"] == 0
-    assert with_repeats(1)["cores"] > 4 * full_size["cores"]
+    assert with_repeats(1)["cores_needed"] > 4 * full_size["cores_needed"]
 
 
 def test_latency_and_muon_cost_time():

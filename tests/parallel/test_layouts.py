@@ -8,6 +8,8 @@ from helpers import EVERY_PART, EVERYTHING_ON, events, last_checkpoint, on_ranks
 from readers import distance
 from safetensors.torch import load_file
 
+from swinvit.files import digest
+
 pytestmark = pytest.mark.xdist_group("layouts")
 ACCUMULATE, RECOMPUTE = "train.micro_batch_size=4", "parallel.activation_checkpointing=true"
 SGD = ["optim.name=sgd", "optim.lr=0.1", "train.steps=6"]
@@ -107,7 +109,7 @@ class Runs:
     def alone(self, name):
         _, recipe, more, *_ = RUNS[name]
         more = [setting for setting in more if not setting.startswith(LAYOUT_KEYS)]
-        train(recipe, self.overrides(reference := f"alone {recipe} {' '.join(more)}".strip(), recipe, more))
+        train(recipe, self.overrides(reference := f"alone {recipe} {digest(more)}", recipe, more))
         return self.root / reference
 
     def notes(self, name, rank):
