@@ -104,9 +104,8 @@ class Objective(nn.Module):
             return {}
         if not corpus.classes:
             return self._neighbour_accuracy(corpus, runner)
-        right, losses = zip(
-            *(runner.validate(self.model, split, self.validation_losses) for split in corpus.validation)
-        )
+        by_split = [runner.validate(self.model, split, self.validation_losses) for split in corpus.validation]
+        right, losses = zip(*by_split)
         return {**accuracy_of(np.concatenate(right)), "loss": float(np.concatenate(losses).mean(dtype=np.float64))}
 
     def validation_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
