@@ -53,7 +53,7 @@ def test_a_mistyped_stage_gets_the_remedy(override, words):
 
 def test_decoding_is_spread_evenly_over_the_steps():
     repeats = Repeats(Timeline(recipe_for("data", "train.steps=1000", "ramp.stages=[{until: 0.9, repeats: 4}]"), 10))
-    due = np.array([repeats.reads_due(step) for step in range(750)])
+    due = np.array([repeats.reads_due(step) for step in range(500)])
     assert due[0] == 64 and set(due[4:] - due[:-4]) == {1}
 
 

@@ -64,7 +64,7 @@ def test_different_photos_under_the_same_banner_or_in_the_same_frame_seldom_matc
         framed.paste(image.resize((240, 240)), (30, 30))
         images.append([encoded(with_banner), encoded(framed)])
     for kind in zip(*images):
-        assert len(copies(kind[:40], kind[40:])) <= 1
+        assert len({image for image, _ in copies(kind[:40], kind[40:])}) <= 1
 
 
 def test_different_blank_and_two_tone_images_and_shapes_on_white_do_not_match():

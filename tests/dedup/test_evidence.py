@@ -26,7 +26,7 @@ from swinvit.data.corpus import open_corpus
 from swinvit.data.dataset import Strings, key_hash
 from swinvit.data.sampling.exclusions import exclusion_text, read_exclusions
 from swinvit.data.sources.opening import open_dataset
-from swinvit.dedup import fingerprint
+from swinvit.dedup import fingerprint, scan
 from swinvit.errors import UserError
 from swinvit.transfer import probes
 from swinvit.transfer.guarding import guarded_images
@@ -268,7 +268,8 @@ def test_copies_within_cost_a_few_pairs_each(real, tmp_path, identical):
     copies = near_copies(real, 600)
     corpus = write_tar(tmp_path / "s-0.tar", [(name, copies[0][1] if identical else data) for name, data in copies])
     summary = dedup(corpus, tmp_path / "out", more=["--within"])
-    assert summary["excluded"] == 599 and summary["test_sets"][0]["pairs"] < 600 * (1 if identical else 14)
+    candidates = sum(edit.candidates for edit in scan.EDITS)  # far fewer than the 300 that all pairs would come to
+    assert summary["excluded"] == 599 and summary["test_sets"][0]["pairs"] < 600 * (1 if identical else candidates)
     assert "\n0\n" not in (tmp_path / "out" / "exclude.txt").read_text()
 
 

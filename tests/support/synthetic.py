@@ -31,7 +31,7 @@ class TracingReader(Reader):
 
     def fetch(self, request):
         self.lengths.append(request.length)
-        return [size for _, size in request.samples]  # in place of the bytes
+        return b""  # only the requests matter
 
 
 def trace_epoch(dataset, ranks, workers=1, batch_size=4096):
