@@ -2,9 +2,10 @@
 
 That is the time of a save and of the steps that run until it is on disk, less that of as many steps without a save.
 Both sides save the very same tensors, and flush them. `async_save` is tried with a thread and with a process, each with
-staging buffers that it keeps, and its best counts. Every side's first save is a warm-up.
+staging buffers that it keeps, and its best counts. The sides take turns, and each turn begins with a save to warm up.
 """
 
+import gc
 import statistics
 import tempfile
 import time
@@ -26,8 +27,9 @@ from swinvit.train.engine import Engine
 from swinvit.train.preparing import Prepared
 from swinvit.train.saving import Saver
 
-ROUNDS = 3
-PLAIN_STEPS = 3
+TURNS = 3
+SAVES_A_TURN = 2
+PLAIN_STEPS = 2  # before a save, and again after it
 
 
 def new_engine():
@@ -62,7 +64,7 @@ def with_async_save(engine, kind):
 
 def cost_of(save, step):
     """Returns the seconds of the pause, of all that was lost, and until the checkpoint was whole."""
-    usual = statistics.median(seconds(step) for _ in range(PLAIN_STEPS))
+    plain = [seconds(step) for _ in range(PLAIN_STEPS)]
     with tempfile.TemporaryDirectory() as work:
         began = time.perf_counter()
         writing = save(Path(work) / "checkpoint")
@@ -73,7 +75,8 @@ def cost_of(save, step):
             steps += 1
         writing.result()
         whole = time.perf_counter() - began
-    return pause, whole - steps * usual, whole
+        plain += [seconds(step) for _ in range(PLAIN_STEPS)]
+    return pause, whole - steps * statistics.median(plain), whole
 
 
 def main():
@@ -84,13 +87,19 @@ def main():
     sides = {"swinvit": lambda: ours(engine)}
     for kind in AsyncCheckpointerType:
         sides[f"async_save, {kind.value}"] = lambda kind=kind: with_async_save(engine, kind)
-    for name, new_saver in sides.items():  # one at a time, since each keeps a copy of the state
-        save = new_saver()
-        _, *costs = (cost_of(save, lambda: engine.update([batch], 1e-4)) for _ in range(1 + ROUNDS))
-        pause, lost, whole = map(statistics.median, zip(*costs))
-        every = ", ".join(f"{each:.1f}" for _, each, _ in costs)
-        print(f"{name:22} pause {pause:.2f} s, lost {lost:.2f} s ({every}), whole after {whole:.1f} s", flush=True)
-        del save
+    costs = {name: [] for name in sides}
+    for _ in range(TURNS):
+        for name, new_saver in sides.items():  # one at a time, since each keeps a copy of the state
+            save = new_saver()
+            with tempfile.TemporaryDirectory() as work:
+                save(Path(work) / "warm-up").result()
+            costs[name] += [cost_of(save, lambda: engine.update([batch], 1e-4)) for _ in range(SAVES_A_TURN)]
+            del save
+            gc.collect()
+    for name, own in costs.items():
+        pause, lost, whole = map(statistics.median, zip(*own))
+        every = ", ".join(f"{each:.1f}" for _, each, _ in own)
+        print(f"{name:22} pause {pause:.2f} s, lost {lost:.2f} s ({every}), whole after {whole:.1f} s")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
 """Writing and reading safetensors files, one tensor at a time."""
 
 import json
-import os
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import torch
-import xxhash
 from safetensors import safe_open
 from torch import Tensor
+
+from swinvit.runs.direct_io import write_to_disk
 
 HEADER_ALIGNMENT = 8
 DTYPE_NAMES = {
@@ -46,21 +48,13 @@ def in_file_order(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def write_safetensors(
     path: Path, blanks: dict[str, Tensor], values: Iterable[Tensor], metadata: dict[str, str] | None = None
 ) -> str:
-    """Returns the file's checksum. Unlike `save_file`, this copies nothing and leaves the GIL to the training loop.
+    """Returns the file's checksum. Unlike `save_file`, this needs little memory and leaves the GIL to the training loop.
 
     `blanks` give the names, shapes and types `in_file_order`, and `values` follow in that order.
     """
-    header = _header(blanks, metadata)
-    state = xxhash.xxh3_64(header)
-    with path.open("wb") as file:
-        file.write(header)
-        for tensor in values:
-            data = tensor.reshape(-1).view(torch.uint8).numpy().data
-            state.update(data)
-            file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    return state.hexdigest()
+    header = np.frombuffer(_header(blanks, metadata), np.uint8)
+    contents = (tensor.reshape(-1).view(torch.uint8).numpy() for tensor in values)
+    return write_to_disk(path, chain([header], contents))
 
 
 def read_blanks(path: Path) -> dict[str, Tensor]:
