@@ -104,7 +104,8 @@ def deduplicate(
 
     announce(corpus, "Searching")
     for name, (dataset, rows) in tests.items():
-        announce(dataset, f"Guarding {name}" if len(rows) == len(dataset) else f"Guarding {name}, {len(rows):,} of")
+        title = f"Looking for copies of {name}"
+        announce(dataset, title if len(rows) == len(dataset) else f"{title}, {len(rows):,} of")
     output.reserve()
     with output.replacing(REGISTER) as new:
         write_register(new, Register(requests, within))

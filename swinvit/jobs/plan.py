@@ -97,6 +97,19 @@ def _disk_gb(objective: Objective, timeline: Timeline) -> tuple[float, float]:
     return each, each * (run.keep + 1 + milestones)
 
 
+def _host_gb_for_repeats(timeline: Timeline, share: int) -> float:
+    """Each rank holds the crops of one spell's steps, or of the whole stage if that is shorter."""
+    recipe = timeline.recipe
+    needs = objective_type(recipe).needs(recipe)
+    most = 0
+    for phase in timeline.phases():
+        if phase.repeats > 1:
+            steps = min(len(phase.steps), phase.repeats * recipe.ramp.spell)
+            sample_bytes = sum(3 * size**2 for size in needs.view_sizes(phase.image_size))
+            most = max(most, steps * share * sample_bytes)
+    return most / 1e9
+
+
 def _warnings(own: Estimate, timeline: Timeline, share: int) -> list[str]:
     warnings = []
     if not own.fits:
@@ -124,9 +137,10 @@ def make_plan(
     data = _stated_data(recipe, samples, classes) if samples or classes else _checked_data(recipe, cluster)
     with torch.device("cpu" if recipe.model.init or code_in(recipe) else "meta"):
         objective = build_objective(recipe, data.classes)
-    total, batch, share = data.timeline.total, recipe.train.batch_size, len(shares(recipe, cluster.gpus)[0])
+    total = data.timeline.total
+    batch = recipe.train.batch_size
+    share = len(shares(recipe, cluster.gpus)[0])
     compute = Compute(data.timeline, objective)
-    flop = compute.of(range(total))
     phases = [
         PhaseWork(len(phase.steps) / total, compute.of(phase.steps) / len(phase.steps) / batch, phase.repeats)
         for phase in data.timeline.phases()
@@ -148,7 +162,8 @@ def make_plan(
         "steps": total,
         "continues_from": data.continues_from,
         "images_per_gpu": share,
-        "training_flop": float(flop + flop_before_training(objective, data.samples)),
+        "training_flop": float(compute.of(range(total)) + flop_before_training(objective, data.samples)),
+        "host_gb_for_repeats": _host_gb_for_repeats(data.timeline, share) or None,
         "checkpoint_gb": checkpoint_gb,
         "disk_gb": disk_gb,
         "assumed": asdict(cluster),

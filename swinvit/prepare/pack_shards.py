@@ -12,6 +12,7 @@ from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.fields import Fields
 from swinvit.data.shards.merging import merge_parts
 from swinvit.data.shards.parts import part_head, write_part
+from swinvit.data.images.decode import share_block_map_code
 from swinvit.data.shards.reader import Reader
 from swinvit.data.shards.writer import write_shard
 from swinvit.data.sources.layouts.by_name import TIMM_INFO
@@ -61,6 +62,8 @@ def write_shards(plan: Plan, dataset: Dataset, shards: Sequence[PlannedShard], o
 
     if options.short_side and pending:
         import_module("swinvit.data.images.crops")  # once, and not in every worker
+    if options.block_maps and pending:
+        share_block_map_code(dataset.image_bytes / len(dataset))
     list(parallel_map(write, range(len(pending)), "Writing shards"))
 
 

@@ -125,8 +125,9 @@ def _opening_words(fault: ErrorDetails, depth: int) -> str:
     is_about_a_section = len(location) < depth and fault["type"] == "value_error"
     if not location or is_about_a_section:
         return ""  # such a message names its keys itself
-    if location[:2] == ["ramp", "stages"]:
-        depth = len(location)  # a stage has keys of its own
+    is_in_a_list = len(location) > depth and isinstance(fault["loc"][depth], int)
+    if is_in_a_list:
+        depth = len(location)  # an item may have keys of its own
     return f"{'.'.join(location[:depth])} cannot be {fault['input']!r}: "
 
 

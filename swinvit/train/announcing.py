@@ -7,6 +7,7 @@ from swinvit.console import say
 from swinvit.data.needs import Targets
 from swinvit.data.sources.understanding import announce
 from swinvit.parallel import hardware
+from swinvit.recipe.timeline import Phase, Timeline
 from swinvit.train.run import Run
 
 
@@ -55,12 +56,30 @@ def _say_data(run: Run) -> None:
     say(f"{corpus.order.size:,} samples {targets}, {len(corpus.excluded):,} excluded, {_cleanness(run)}.")
 
 
+def _describe(phase: Phase) -> str:
+    traits = [f"images of {phase.image_size} px"]
+    if phase.patch_drop:
+        traits.append(f"{phase.patch_drop:.0%} of their patches dropped")
+    if phase.repeats > 1:
+        traits.append(f"{phase.repeats} crops from each decoding")
+    return f"Steps {phase.steps.start + 1} to {phase.steps.stop}: {', '.join(traits)}."
+
+
+def _say_stages(timeline: Timeline) -> None:
+    if not timeline.recipe.ramp.stages:
+        return
+    for phase in timeline.phases():
+        if phase.steps:
+            say(_describe(phase))
+
+
 def announce_run(run: Run, resumed: bool) -> None:
     ranks, total = run.place.ranks, run.corpus.timeline.total
     nodes = hardware.preflight(run.corpus, ranks, run.engine.layout.precision, run.share, run.first_step)
     facts = _layout_facts(run)
     say(", ".join([_parameters(run), *(f"{name} {value}" for name, value in facts.items())]))
     _say_data(run)
+    _say_stages(run.corpus.timeline)
     say(f"{'Continuing' if run.first_step else 'Starting'} at step {run.first_step} of {total}.")
     if ranks.leads:
         run.place.folder.record(

@@ -2,6 +2,7 @@
 
 import io
 import subprocess
+import sys
 import tarfile
 from unittest import mock
 
@@ -142,6 +143,20 @@ def test_training_gets_the_same_batches_from_fewer_bytes(packs):
     (identity, batches, decoded), (plain_identity, plain_batches, plain_decoded) = load("mapped"), load("plain")
     assert identity["images"] == plain_identity["images"] and torch.equal(batches, plain_batches)
     assert decoded < 0.7 * plain_decoded
+
+
+def test_the_loops_that_are_loaded_before_forking_are_the_ones_that_images_need(packs):
+    script = """
+import sys
+from swinvit.data.images import block_map, jpeg
+from swinvit.kernels import huffman
+block_map.load_loops()
+loaded = [huffman.mark.signatures, huffman.cut.signatures]
+data = open(sys.argv[1], "rb").read()
+assert block_map.cut(data, jpeg.ordinary_header(data), block_map.make_map(data), (40, 40, 50, 50), 1)
+assert loaded == [huffman.mark.signatures, huffman.cut.signatures]
+"""
+    subprocess.run([sys.executable, "-c", script, packs / "images/0/2.jpg"], check=True)
 
 
 def test_packing_again_with_the_other_choice_is_refused(packs):

@@ -73,6 +73,13 @@ def test_a_cheap_stage_waits_for_the_loader_unless_it_has_repeats():
     assert with_repeats(1)["cores_needed"] > 4 * full_size["cores_needed"]
 
 
+def test_the_host_memory_that_repeats_take():
+    stages = "ramp.stages=[{until: 0.4, image_size: 96, repeats: 2}]"
+    facts = plan("vit_b16_21k", stages, "train.batch_size=4096", "--gpus=8")
+    assert facts["host_gb_for_repeats"] == pytest.approx(1.81, abs=0.01)  # 128 steps of 512 images of 27 kB
+    assert plan("vit_b16_21k")["host_gb_for_repeats"] is None
+
+
 def test_latency_and_muon_cost_time():
     usual = own("vit_b16_21k", "--gpus=256")["step_s"]
     assert own("vit_b16_21k", "--gpus=256", "--latency-us=200")["step_s"] > 1.2 * usual

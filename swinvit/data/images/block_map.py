@@ -8,6 +8,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import simplejpeg
 import xxhash
 
 from swinvit.data.dataset import max_map_bytes
@@ -156,9 +157,11 @@ def _joined(data: bytes, header: Header, coding: _Coding, height: int, width: in
 def cut(data: bytes, header: Header, block_map: bytes, box: Box, shrink: int) -> Piece | None:
     """Returns a piece that holds the box, or None if the map is not this image's."""
     body = block_map[CHECKSUM_BYTES:]
+    if block_map[:CHECKSUM_BYTES] != _checksum(data, body):
+        return None
     coding = _coding(data, header)
     stride = int.from_bytes(body[:2], "little")
-    if not coding or stride not in STRIDES or block_map[:CHECKSUM_BYTES] != _checksum(data, body):
+    if not coding or stride not in STRIDES:
         return None
     shape = _shape_of_marks(header, coding, stride)
     if len(body) != 2 + 2 * math.prod(shape):
@@ -182,3 +185,12 @@ def cut(data: bytes, header: Header, block_map: bytes, box: Box, shrink: int) ->
     height = min(header.height, end_row * coding.unit_height) - top
     width = min(header.width, last_mark * stride) - left
     return Piece(_joined(data, header, coding, height, width, scan), top, left, height, width)
+
+
+def load_loops() -> None:
+    """Maps and cuts one picture, since numba compiles a loop, or reads it from its cache, only at its first call."""
+    noise = np.random.default_rng(0).integers(256, size=(MIN_WIDTH, MIN_WIDTH, 3), dtype=np.uint8)
+    data = simplejpeg.encode_jpeg(noise, quality=100)
+    header = jpeg.ordinary_header(data)
+    assert header
+    cut(data, header, make_map(data), (0, 0, BLOCK_SIDE, BLOCK_SIDE), shrink=1)

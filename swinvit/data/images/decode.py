@@ -17,7 +17,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image, ImageOps
 
-from swinvit.data.dataset import MAX_IMAGE_BYTES, Encoded
+from swinvit.data.dataset import MAX_IMAGE_BYTES, Encoded, max_map_bytes
 from swinvit.data.images.deep import Scaling, deep_values, is_deep, own_range, to_eight_bits
 from swinvit.data.images.jpeg import START, Box, Header, ordinary_header
 
@@ -196,6 +196,14 @@ def _around(boxes: list[Box]) -> Box:
     return top, left, bottom - top, right - left
 
 
+def share_block_map_code(mean_image_bytes: float) -> None:
+    """Call this before forking workers, or each would import numba and load the same loops for itself."""
+    if max_map_bytes(int(mean_image_bytes)):
+        from swinvit.data.images import block_map
+
+        block_map.load_loops()
+
+
 def _from_piece(image: Encoded, jpeg: Header, boxes: list[Box], shrink: int) -> list[np.ndarray] | None:
     """Decodes only the blocks around the boxes."""
     from swinvit.data.images import block_map  # numba is slow to import, and small images have no maps
@@ -220,8 +228,8 @@ def decode_boxes(
         shrink = min(_shrink_for(height, width, size) for (_, _, height, width), size in zip(boxes, sizes))
         if image.block_map and (cut_out := _from_piece(image, jpeg, boxes, shrink)):
             return cut_out
-        last_row = max(top + height for top, _, height, _ in boxes)
-        pixels = _turbo(data, jpeg, shrink, last_row, "RGB")
+        top, _, height, _ = _around(boxes)
+        pixels = _turbo(data, jpeg, shrink, top + height, "RGB")
         if pixels is not None:
             return [_cut(pixels, box, shrink) for box in boxes]
     pixels = np.array(_pillow(data, scaling))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from swinvit.data.corpus import Corpus
-from swinvit.data.images.decode import BadImage
+from swinvit.data.images.decode import BadImage, share_block_map_code
 from swinvit.data.images.normalization import normalize
 from swinvit.data.images.preprocessing import Preprocessing, evaluation_crop
 from swinvit.data.loading.cropping import BadSample, Done, crop_steps, cut_into_rounds, view_sizes
@@ -74,6 +74,8 @@ def load_steps(
     rings = [PixelRing(steps_a_round, len(positions), size) for size in largest_sizes]
     hands = [Hand(corpus.order, positions, worker, count) for worker in range(count)]
     producers = [partial(crop_steps, corpus, hand, steps, steps_a_round, rings) for hand in hands]
+    if workers > 1 and corpus.mixture.shards:
+        share_block_map_code(corpus.order.sample_bytes)
 
     def joined(rounds: Iterator[list[list[Done]]]) -> Iterator[Decoded]:
         for of_round, reports in zip(cut_into_rounds(steps, steps_a_round), rounds):

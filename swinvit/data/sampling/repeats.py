@@ -49,6 +49,8 @@ class Repeats:
     def steps_of(self, read: int, positions: ArrayLike) -> np.ndarray:
         """Returns [positions, repeats]. In a stage's last spell some may lie past the spell's end, and are not used."""
         spell = self.spell_of_read(read)
+        if spell.repeats == 1:
+            return np.full((np.size(positions), 1), spell.steps.start)
         length = len(spell.reads)
         turns = uniform(key(self.seed, "repeats", spell.reads.start), positions, spell.repeats) * length
         places = (read + turns.astype(np.int64)) % length

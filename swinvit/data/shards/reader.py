@@ -53,7 +53,7 @@ class Reader:
     def uses_cache(self) -> bool:
         return bool(self.dataset.shards) and self.cache.serves(self.dataset.shards[0])
 
-    def requests(self, rows: np.ndarray) -> Iterator[Request]:
+    def requests(self, rows: np.ndarray, with_maps: bool) -> Iterator[Request]:
         """Yields the reads that cover these sorted rows. Each image comes with its header, which `fetch` checks."""
         samples = self.dataset.samples[rows]
         shards = self.dataset.shard_of(rows).tolist()
@@ -64,7 +64,7 @@ class Reader:
                 if pending:
                     yield Request(shard, start, end - start, pending)
                 shard = holder
-                start = max(0, offset - _room_for_map(size))
+                start = max(0, offset - (_room_for_map(size) if with_maps else BLOCK))
                 pending = []
             pending.append((offset - start, size))
             end = offset + size
@@ -101,7 +101,7 @@ class Reader:
         """Returns the encoded images, in the order asked for."""
         if self.dataset.files is not None:
             return list(map(Encoded, self.read(rows)))
-        return self._read_shards(rows, _image_and_map)
+        return self._read_shards(rows, _image_and_map, with_maps=True)
 
     def read(self, rows: np.ndarray) -> list[bytes]:
         """Returns the images' files, in the order asked for."""
@@ -110,12 +110,12 @@ class Reader:
                 return [_read_file(files[row]) for row in rows.tolist()]
             except (FileNotFoundError, PermissionError) as error:
                 raise UserError(f"Cannot read {error.filename}: {error.strerror}. Restore it.") from None
-        return self._read_shards(rows, _image)
+        return self._read_shards(rows, _image, with_maps=False)
 
-    def _read_shards(self, rows: np.ndarray, take: Callable[[bytes, int, int], T]) -> list[T]:
+    def _read_shards(self, rows: np.ndarray, take: Callable[[bytes, int, int], T], with_maps: bool) -> list[T]:
         order = np.argsort(rows)
         images = []
-        for request in self.requests(rows[order]):
+        for request in self.requests(rows[order], with_maps):
             data = self.fetch(request)
             images += [take(data, at, size) for at, size in request.samples]
         return [images[at] for at in np.argsort(order).tolist()]
