@@ -18,9 +18,37 @@ from swinvit.parallel.summing import all_gather
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
+MIN_WIDTH_FOR_GRAM = 2  # times the height; a squarer matrix would save nothing
+ITERATIONS_BEFORE_RESTART = 2  # rounding errors grow in the Gram matrix, so it is computed anew once
 ADAMW_RMS = 0.2  # the usual size of AdamW's update (Liu et al., 2025)
 # Results travel in bf16. They are rounded to it on one rank too, so that the layout does not change them.
 RESULT_DTYPE = torch.bfloat16
+
+
+def _iterate(x: Tensor, iterations: int) -> Tensor:
+    a, b, c = COEFFICIENTS
+    for _ in range(iterations):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _iterate_on_gram(x: Tensor, iterations: int) -> Tensor:
+    """Does the same with only two wide products, since each iteration multiplies x by a polynomial of x @ x.T."""
+    a, b, c = COEFFICIENTS
+
+    def polynomial(gram: Tensor) -> Tensor:
+        result = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        result.diagonal(dim1=1, dim2=2).add_(a)
+        return result
+
+    gram = x @ x.mT
+    factor = product = polynomial(gram)
+    for _ in range(iterations - 1):
+        gram = factor @ gram @ factor
+        factor = polynomial(gram)
+        product = factor @ product
+    return product @ x
 
 
 def newton_schulz(matrices: Tensor) -> Tensor:
@@ -29,11 +57,12 @@ def newton_schulz(matrices: Tensor) -> Tensor:
     x = matrices.mT if tall else matrices
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-12)
     if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
-    a, b, c = COEFFICIENTS
-    for _ in range(ITERATIONS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = _iterate(x.bfloat16(), ITERATIONS)
+    elif x.shape[2] < MIN_WIDTH_FOR_GRAM * x.shape[1]:
+        x = _iterate(x, ITERATIONS)
+    else:
+        x = _iterate_on_gram(x, ITERATIONS_BEFORE_RESTART)
+        x = _iterate_on_gram(x, ITERATIONS - ITERATIONS_BEFORE_RESTART)
     scaled = x * (ADAMW_RMS * max(x.shape[1:]) ** 0.5)
     return (scaled.mT if tall else scaled).to(RESULT_DTYPE)
 

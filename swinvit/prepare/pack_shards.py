@@ -10,9 +10,9 @@ import numpy as np
 
 from swinvit.data.dataset import Dataset, Shard
 from swinvit.data.fields import Fields
+from swinvit.data.images.decode import share_block_map_code
 from swinvit.data.shards.merging import merge_parts
 from swinvit.data.shards.parts import part_head, write_part
-from swinvit.data.images.decode import share_block_map_code
 from swinvit.data.shards.reader import Reader
 from swinvit.data.shards.writer import write_shard
 from swinvit.data.sources.layouts.by_name import TIMM_INFO

@@ -315,9 +315,9 @@ class Train(Section):
     fused_windows: Resumable[bool] = True
     """On a GPU, Swin's attention runs as one Triton kernel, once that has passed its check there."""
     fused_kernels: Resumable[bool] = True
-    """On a GPU, attention, the MLP, layer norm and augmentation run on Triton kernels."""
+    """On a GPU, attention, the MLP, layer norm and augmentation run on Triton kernels. For a CPU see `onednn`."""
     onednn: Resumable[bool] = False
-    """On a CPU, dense layers run on oneDNN, which rounds differently and is faster on AMD's processors."""
+    """On a CPU, dense layers run on oneDNN, and attention and GELU on fused kernels. They round differently."""
     cuda_graphs: Resumable[bool] = True
     """On a GPU, compiled blocks are replayed as CUDA graphs, so that the host need not launch each kernel."""
     fp32_residual: Resumable[bool] = False

@@ -48,7 +48,7 @@ def in_file_order(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 def write_safetensors(
     path: Path, blanks: dict[str, Tensor], values: Iterable[Tensor], metadata: dict[str, str] | None = None
 ) -> str:
-    """Returns the file's checksum. Unlike `save_file`, this needs little memory and leaves the GIL to the training loop.
+    """Returns the file's checksum. Unlike `save_file`, this needs little memory and frees the GIL.
 
     `blanks` give the names, shapes and types `in_file_order`, and `values` follow in that order.
     """

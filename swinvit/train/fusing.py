@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -29,6 +29,11 @@ MAX_VIT_TOKENS = 577
 MAX_VIT_HEAD_DIM = 64
 TRIAL_TOKENS = 197  # as many as a ViT has, which fills no tile exactly
 TRIAL_SIDE = 7
+# Kernels are named as module:name, since importing one needs Triton or numba.
+GPU_ATTENTION = "swinvit.kernels.fused_windows:window_attention"
+GPU_MLP = "swinvit.kernels.fused_mlp:mlp"
+CPU_ATTENTION = "swinvit.kernels.cpu_attention:window_attention"
+CPU_MLP = "swinvit.kernels.cpu_mlp:mlp"
 Kernel = Callable[..., Any]
 
 
@@ -44,7 +49,7 @@ class Candidate:
     """A kernel, the layers that could run on it, and the cases that it must pass first."""
 
     title: str
-    kernel: str  # as module:name, since importing it needs Triton
+    kernel: str
     layers: list[Any]
     cases: list[Case]
     obstacle: str | None
@@ -133,7 +138,7 @@ def _candidate(title: str, kernel: str, cases: list[Case], obstacle: str | None)
     return Candidate(title, kernel, layers, list(reversed(distinct.values())), obstacle)
 
 
-def _window_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
+def _window_attention(inputs: list[tuple[Block, BlockShape]], kernel: str) -> Candidate:
     layers = _of_kind(inputs, "attn", WindowAttention) + _of_kind(inputs, "attn", CosineAttention)
     cases = [Case(layer, (*shape.grid, shape.dim)) for layer, shape in layers]
     suited = [case for case in cases if case.layer.suits_kernel(case.layer.windows_over(*case.shape[:2]))]
@@ -143,10 +148,10 @@ def _window_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
     elif not suited:
         obstacle = "the windows do not tile the maps"
     cases = suited or cases
-    return _candidate("Window attention", "swinvit.kernels.fused_windows:window_attention", cases, obstacle)
+    return _candidate("Window attention", kernel, cases, obstacle)
 
 
-def _global_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
+def _global_attention(inputs: list[tuple[Block, BlockShape]], kernel: str) -> Candidate:
     layers = _of_kind(inputs, "attn", Attention)
     obstacle = None
     if any(layer.attention_dropout for layer, _ in layers):
@@ -156,10 +161,10 @@ def _global_attention(inputs: list[tuple[Block, BlockShape]]) -> Candidate:
     elif any(shape.tokens > MAX_VIT_TOKENS or layer.head_dim > MAX_VIT_HEAD_DIM for layer, shape in layers):
         obstacle = f"the kernel is for up to {MAX_VIT_TOKENS} tokens and heads up to {MAX_VIT_HEAD_DIM} wide"
     cases = [Case(layer, (shape.tokens, shape.dim)) for layer, shape in layers]
-    return _candidate("Attention", "swinvit.kernels.fused_windows:window_attention", cases, obstacle)
+    return _candidate("Attention", kernel, cases, obstacle)
 
 
-def _mlp(inputs: list[tuple[Block, BlockShape]], recipe: Recipe) -> Candidate:
+def _mlp(inputs: list[tuple[Block, BlockShape]], kernel: str, recipe: Recipe) -> Candidate:
     cases = [Case(layer, (TRIAL_TOKENS, shape.dim)) for layer, shape in _of_kind(inputs, "mlp", Mlp)]
     obstacle = None
     if any(case.layer.drop.p for case in cases):
@@ -168,7 +173,7 @@ def _mlp(inputs: list[tuple[Block, BlockShape]], recipe: Recipe) -> Candidate:
         obstacle = "selective checkpointing keeps the product that the kernel never stores"
     elif any(case.layer.fc1.in_features % 8 or case.layer.fc1.out_features % 8 for case in cases):
         obstacle = "the kernel needs widths that are multiples of 8"
-    return _candidate("The MLP", "swinvit.kernels.fused_mlp:mlp", cases, obstacle)
+    return _candidate("The MLP", kernel, cases, obstacle)
 
 
 def _is_plain(block: Block) -> bool:
@@ -194,9 +199,17 @@ def candidates(model: Encoder, recipe: Recipe, layout: Layout, is_hopper: bool) 
     """Whole blocks come first, so that their reference has no kernel inside it yet."""
     inputs, found = _inputs_of_blocks(model, recipe), []
     if is_hopper and layout.precision != "fp32":
-        found += [_norms(inputs), _mlp(inputs, recipe), _global_attention(inputs)]
+        found += [_norms(inputs), _mlp(inputs, GPU_MLP, recipe), _global_attention(inputs, GPU_ATTENTION)]
     if recipe.train.fused_windows:
-        found.append(_window_attention(inputs))
+        found.append(_window_attention(inputs, GPU_ATTENTION))
+    return [candidate for candidate in found if candidate.layers]
+
+
+def cpu_candidates(model: Encoder, recipe: Recipe) -> list[Candidate]:
+    inputs = _inputs_of_blocks(model, recipe)
+    found = [_mlp(inputs, CPU_MLP, recipe), _global_attention(inputs, CPU_ATTENTION)]
+    if recipe.train.fused_windows:
+        found.append(_window_attention(inputs, CPU_ATTENTION))
     return [candidate for candidate in found if candidate.layers]
 
 
@@ -219,6 +232,15 @@ def fuse_layers(model: Encoder, recipe: Recipe, layout: Layout, ranks: Ranks, ch
     is_hopper = all(ranks.gather(torch.cuda.get_device_capability(ranks.device)[0] == HOPPER))
     for candidate in candidates(model, recipe, layout, is_hopper):
         fuse(candidate, layout, ranks, choices)
+
+
+def fuse_cpu_layers(model: Encoder, recipe: Recipe, layout: Layout, ranks: Ranks, choices: Choices) -> None:
+    if not recipe.train.fused_kernels:
+        return
+    has_avx512 = all(ranks.gather(torch.backends.cpu.get_cpu_capability() == "AVX512"))
+    for candidate in cpu_candidates(model, recipe):
+        obstacle = candidate.obstacle if has_avx512 else "the kernel is for processors with AVX-512"
+        fuse(replace(candidate, obstacle=obstacle), layout, ranks, choices)
 
 
 def choose_augmentation(recipe: Recipe, ranks: Ranks, choices: Choices) -> Apply:

@@ -15,7 +15,7 @@ from swinvit.parallel.graphs import Graphs
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 from swinvit.train.choices import Choices
-from swinvit.train.fusing import fuse_layers
+from swinvit.train.fusing import fuse_cpu_layers, fuse_layers
 
 
 def _without_values(objective: Objective) -> Objective:
@@ -34,9 +34,15 @@ class Prepared:
         self.backend = backend_for(layout)
         self.blank = _without_values(objective)  # still plain, for validation to fill in
         choices = choices or Choices()
+        self.onednn = recipe.train.onednn and not layout.on_gpu
+        if self.onednn and (layout.compiled or recipe.parallel.activation_checkpointing or layout.precision != "fp32"):
+            choices.note("train.onednn is not used with compiling, activation checkpointing or half precision.")
+            self.onednn = False
 
         for encoder in dict.fromkeys([model, objective.result]):
             fuse_layers(encoder, recipe, layout, ranks, choices)
+            if self.onednn:
+                fuse_cpu_layers(encoder, recipe, layout, ranks, choices)
             if recipe.train.has_bf16_residual(layout.precision):
                 encoder.residual_dtype = torch.bfloat16
         checkpoint_blocks(objective.all_blocks(), recipe.parallel.activation_checkpointing)
@@ -48,10 +54,6 @@ class Prepared:
         self.backend.place(objective, ranks.device)
         self.graphs = Graphs(model) if layout.on_gpu and layout.compiled else None
         wrap_forward(objective, layout.autocast())
-        self.onednn = recipe.train.onednn and not layout.on_gpu
-        if self.onednn and (layout.compiled or recipe.parallel.activation_checkpointing or layout.precision != "fp32"):
-            choices.note("train.onednn is not used with compiling, activation checkpointing or half precision.")
-            self.onednn = False
 
     def one_pass(self, batch: Batch, graphed: bool) -> AbstractContextManager[None]:
         """Around a forward pass on this batch."""

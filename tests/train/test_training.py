@@ -19,6 +19,7 @@ from swinvit.data.loading.batches import BatchMaker, Labels, largest_batch
 from swinvit.data.needs import Needs
 from swinvit.errors import UserError
 from swinvit.models.layers import Block
+from swinvit.optim.muon import newton_schulz
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
 from swinvit.train.building import build_objective
@@ -248,3 +249,28 @@ def test_under_bf16_on_a_cpu_the_norms_gradients_are_as_exact_as_the_others():
         model.named_parameters(), torch.autograd.grad(loss, list(model.parameters())), exact
     ):
         assert (got - wanted).norm() <= 0.05 * wanted.norm() > 0, name
+
+
+@pytest.mark.parametrize("recipe", ["tiny_vit", "tiny_swin"])
+def test_the_cpus_kernels_change_only_the_rounding(shapes, tmp_path, capfd, recipe):
+    settings = ["train.steps=6", "run.log_every=1", "ramp.stages=[{until: 0.5, image_size: 16, repeats: 2}]"]
+    for used in (False, True):
+        train(recipe, small(recipe, shapes / "packed", tmp_path / str(used), *settings, f"train.onednn={used}"))
+    assert series(tmp_path / "True") == pytest.approx(series(tmp_path / "False"), abs=1e-4)
+    said = "".join(capfd.readouterr())
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    assert said.count("runs on the fused kernel" if has_avx512 else "processors with AVX-512") == 2
+    assert "Steps 1 to 3: images of 16 px, 2 crops from each decoding." in said
+
+
+@pytest.mark.parametrize("shape", [(48, 48), (48, 200), (200, 48)])
+def test_muon_applies_its_polynomial_to_each_singular_value(shape):
+    torch.manual_seed(0)
+    left, _, right = torch.linalg.svd(torch.randn(shape, dtype=torch.float64), full_matrices=False)
+    values = torch.logspace(0, -8, 48, dtype=torch.float64)
+    got = newton_schulz((left * values @ right).float()[None])[0]
+    values /= values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    wanted = left * values @ right * 0.2 * max(shape) ** 0.5
+    assert (got - wanted).norm() < 2e-3 * wanted.norm()  # bf16's rounding
