@@ -7,8 +7,24 @@ run from -1 to 1.
 import numpy as np
 
 from swinvit.kernels.compiling import compiled
+from swinvit.kernels.simd import (
+    LANES,
+    Vector,
+    at_least,
+    at_most,
+    floor,
+    full,
+    is_within,
+    lane_numbers,
+    load,
+    pairs_at,
+    sqrt,
+    store,
+    sum_of,
+)
 
 kernel = compiled(fastmath={"reassoc", "contract", "arcp", "nsz"}, error_model="numpy")
+inlined = compiled(forceinline=True, error_model="numpy", _nrt=False)  # these allocate nothing
 IDENTITY = np.array([1.0, 0, 0, 0, 1, 0])
 MARGIN = 0.94  # the share of the part's side that is looked at, since its rim may hold traces of a frame
 DAMPING = 0.02  # for each grid point; it keeps the warp still in directions that the picture says little about
@@ -17,28 +33,8 @@ VARIANCE_FLOOR = 1e-3  # in squared grey levels, so that a blank picture can be 
 MIN_SQUARED_ERROR = 0.01  # so that a near-perfect fit does not make outliers of all its small errors
 WARP_UNKNOWNS = 6
 UNKNOWNS = 8  # the warp's, then gain and offset
+GAIN, OFFSET, ERROR = range(WARP_UNKNOWNS, UNKNOWNS + 1)
 VALUE, SLOPE_U, SLOPE_V, INSIDE = range(4)  # the planes that `resample` returns
-
-
-@compiled(inline="always")
-def sample(image: np.ndarray, x: np.float32, y: np.float32) -> tuple[np.float32, np.float32, np.float32]:
-    """Returns the bilinear value at a point, and its slopes along x and y. All is fp32 and unsigned, to vectorise."""
-    half_side = np.float32(image.shape[0] / 2)
-    middle = np.float32(image.shape[0] / 2 - 0.5)
-    last = np.float32(image.shape[0] - 1.001)  # just short of the last pixel, so that there is always a next one
-    column = min(last, max(np.float32(0), x * half_side + middle))
-    row = min(last, max(np.float32(0), y * half_side + middle))
-    i, below = np.uint32(row), np.uint32(np.uint32(row) + 1)
-    j, beside = np.uint32(column), np.uint32(np.uint32(column) + 1)
-    down = row - np.float32(i)
-    across = column - np.float32(j)
-    along_top = image[i, beside] - image[i, j]
-    along_bottom = image[below, beside] - image[below, j]
-    top = image[i, j] + across * along_top
-    bottom = image[below, j] + across * along_bottom
-    slope_x = (along_top + down * (along_bottom - along_top)) * half_side
-    slope_y = (bottom - top) * half_side
-    return top + down * (bottom - top), slope_x, slope_y
 
 
 @kernel
@@ -89,28 +85,56 @@ def _solve(matrix: np.ndarray, vector: np.ndarray) -> None:
         vector[i] /= matrix[i, i]
 
 
+@inlined
+def _grid_points(first: int, grid: int) -> tuple[Vector, Vector]:
+    """Returns x and y of a vector of the grid's points, which are counted row by row."""
+    numbers = lane_numbers() + first
+    rows = floor((numbers + 0.5) * (1 / grid))
+    columns = numbers - rows * grid
+    return (2 * columns + (1 - grid)) * (MARGIN / grid), (2 * rows + (1 - grid)) * (MARGIN / grid)
+
+
+@inlined
+def _sample(image: np.ndarray, u: Vector, v: Vector) -> tuple[Vector, Vector, Vector]:
+    """Returns the bilinear values at those points, and their slopes along u and v."""
+    side = len(image)
+    last = side - 1.001  # just short of the last pixel, so that there is always a next one
+    column = at_most(at_least(u * (side / 2) + (side - 1) / 2, 0), last)
+    row = at_most(at_least(v * (side / 2) + (side - 1) / 2, 0), last)
+    across = column - floor(column)
+    down = row - floor(row)
+    corner = floor(row) * side + floor(column)
+    top_left, top_right = pairs_at(image, corner)
+    bottom_left, bottom_right = pairs_at(image, corner + side)
+    along_top = top_right - top_left
+    along_bottom = bottom_right - bottom_left
+    top = top_left + across * along_top
+    bottom = bottom_left + across * along_bottom
+    slope_u = (along_top + down * (along_bottom - along_top)) * (side / 2)
+    slope_v = (bottom - top) * (side / 2)
+    return top + down * (bottom - top), slope_u, slope_v
+
+
 @kernel
-def _coordinate(index: int, grid: int) -> float:
-    return (2 * index + 1 - grid) * MARGIN / grid
+def _resample_flat(image: np.ndarray, warp: np.ndarray, grid: int) -> np.ndarray:
+    assert grid * grid % LANES == 0
+    planes = np.empty((4, grid * grid), np.float32)
+    for first in range(0, grid * grid, LANES):
+        x, y = _grid_points(first, grid)
+        u = x * warp[0] + y * warp[1] + warp[2]
+        v = x * warp[3] + y * warp[4] + warp[5]
+        values, slope_u, slope_v = _sample(image, u, v)
+        store(planes, VALUE, first, values)
+        store(planes, SLOPE_U, first, slope_u)
+        store(planes, SLOPE_V, first, slope_v)
+        store(planes, INSIDE, first, is_within(u, 1) * is_within(v, 1))
+    return planes
 
 
 @kernel
 def resample(image: np.ndarray, warp: np.ndarray, grid: int) -> np.ndarray:
     """Returns [4, grid, grid]: the warped picture, its two slopes, and 1 where the point lies within it."""
-    result = np.empty((4, grid, grid), np.float32)
-    first = _coordinate(0, grid)
-    spacing = _coordinate(1, grid) - first
-    u_step = np.float32(warp[0] * spacing)
-    v_step = np.float32(warp[3] * spacing)
-    for i in range(grid):
-        first_u = np.float32(warp[0] * first + warp[1] * (first + i * spacing) + warp[2])
-        first_v = np.float32(warp[3] * first + warp[4] * (first + i * spacing) + warp[5])
-        for j in range(grid):
-            u = first_u + np.float32(j) * u_step
-            v = first_v + np.float32(j) * v_step
-            result[VALUE, i, j], result[SLOPE_U, i, j], result[SLOPE_V, i, j] = sample(image, u, v)
-            result[INSIDE, i, j] = max(abs(u), abs(v)) <= 1
-    return result
+    return _resample_flat(image, warp, grid).reshape(4, grid, grid)
 
 
 @kernel
@@ -123,62 +147,79 @@ def warped(pictures: np.ndarray, warp: np.ndarray) -> np.ndarray:
     return result
 
 
-@kernel
-def _dot(first: np.ndarray, second: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for n in range(len(first)):
-        total += first[n] * second[n]
-    return total
+@inlined
+def _dot(terms: np.ndarray, first: int, second: int) -> np.float32:
+    sums = full(0)
+    for n in range(0, terms.shape[1], LANES):
+        sums += load(terms, first, n) * load(terms, second, n)
+    return sum_of(sums)
 
 
-@kernel
-def _standardised(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.float32]:
-    """Returns the values with a weighted mean of 0 and variance of 1, and the gain that this took."""
-    total = weights.sum() + np.float32(1e-6)
-    centred = values - _dot(values, weights) / total
-    variance = _dot(centred * weights, centred) / total
-    gain = np.float32(1 / np.sqrt(variance + VARIANCE_FLOOR))
-    return centred * gain, gain
+@inlined
+def _mean_and_gain(planes: np.ndarray, weights: np.ndarray, total_weight: float) -> tuple[float, float]:
+    """Returns what gives the values a weighted mean of 0 and variance of 1."""
+    sums = squares = full(0)
+    for n in range(0, planes.shape[1], LANES):
+        sums += load(weights, 0, n) * load(planes, VALUE, n)
+    mean = sum_of(sums) / total_weight
+    for n in range(0, planes.shape[1], LANES):
+        centred = load(planes, VALUE, n) - mean
+        squares += load(weights, 0, n) * centred * centred
+    return mean, 1 / np.sqrt(sum_of(squares) / total_weight + VARIANCE_FLOOR)
+
+
+@inlined
+def _linearise(given: np.ndarray, seen: np.ndarray, grid: int, weights: np.ndarray, terms: np.ndarray) -> None:
+    """Fills `terms` with the weighted Jacobian's columns and then the errors, and renews the weights [1, points]."""
+    count = grid * grid
+    weight_sums = full(0)
+    for n in range(0, count, LANES):
+        store(weights, 0, n, load(weights, 0, n) * load(seen, INSIDE, n))
+        weight_sums += load(weights, 0, n)
+    total_weight = sum_of(weight_sums) + 1e-6
+    given_mean, given_gain = _mean_and_gain(given, weights, total_weight)
+    mean, gain = _mean_and_gain(seen, weights, total_weight)
+
+    squared_errors = full(0)
+    for n in range(0, count, LANES):
+        errors = (load(given, VALUE, n) - given_mean) * given_gain - (load(seen, VALUE, n) - mean) * gain
+        store(terms, ERROR, n, errors)
+        squared_errors += load(weights, 0, n) * errors * errors
+    cauchy_scale = 2 * max(sum_of(squared_errors) / total_weight, MIN_SQUARED_ERROR)
+
+    for n in range(0, count, LANES):
+        errors = load(terms, ERROR, n)
+        store(weights, 0, n, cauchy_scale / (cauchy_scale + errors * errors))
+        root = sqrt(load(weights, 0, n)) * load(seen, INSIDE, n)
+        x, y = _grid_points(n, grid)
+        for first_term, slope in ((0, SLOPE_U), (3, SLOPE_V)):  # the warp's two rows
+            by_shift = load(seen, slope, n) * gain * root
+            store(terms, first_term, n, by_shift * x)
+            store(terms, first_term + 1, n, by_shift * y)
+            store(terms, first_term + 2, n, by_shift)
+        store(terms, GAIN, n, (load(seen, VALUE, n) - mean) * gain * root)
+        store(terms, OFFSET, n, root)
+        store(terms, ERROR, n, errors * root)
 
 
 @kernel
 def align(part: np.ndarray, whole: np.ndarray, warp: np.ndarray, grid: int, rounds: int) -> None:
     """Refines `warp` by Gauss-Newton, with gain and offset free and outliers, such as added text, weighted down."""
     count = grid * grid
-    given = resample(part, IDENTITY, grid)[VALUE].ravel()
-    x, y = np.empty((2, count), np.float32)
-    for i in range(grid):
-        for j in range(grid):
-            x[i * grid + j] = _coordinate(j, grid)
-            y[i * grid + j] = _coordinate(i, grid)
-    weights = np.ones(count, np.float32)
-    terms = np.empty((UNKNOWNS + 1, count), np.float32)  # the weighted Jacobian's columns, and then the errors
+    given = _resample_flat(part, IDENTITY, grid)
+    weights = np.ones((1, count), np.float32)
+    terms = np.empty((UNKNOWNS + 1, count), np.float32)
     matrix = np.empty((UNKNOWNS, UNKNOWNS))
     step = np.empty(UNKNOWNS)
     for _ in range(rounds):
-        seen = resample(whole, warp, grid).reshape(4, count)  # [4, grid, grid] -> [4, count]
-        weights *= seen[INSIDE]
-        target = _standardised(given, weights)[0]
-        values, gain = _standardised(seen[VALUE], weights)
-        errors = target - values
-        mean_squared_error = _dot(errors * weights, errors) / (weights.sum() + 1e-6)
-        cauchy_scale = np.float32(2 * max(mean_squared_error, MIN_SQUARED_ERROR))
-        for n in range(count):
-            weights[n] = cauchy_scale / (cauchy_scale + errors[n] * errors[n])
-            root = np.sqrt(weights[n]) * seen[INSIDE, n]
-            by_u = seen[SLOPE_U, n] * gain * root
-            by_v = seen[SLOPE_V, n] * gain * root
-            # The warp's row for u, its row for v, and then gain, offset and error.
-            terms[0, n], terms[1, n], terms[2, n] = by_u * x[n], by_u * y[n], by_u
-            terms[3, n], terms[4, n], terms[5, n] = by_v * x[n], by_v * y[n], by_v
-            terms[6, n], terms[7, n], terms[8, n] = values[n] * root, root, errors[n] * root
+        _linearise(given, _resample_flat(whole, warp, grid), grid, weights, terms)
 
         # The normal equations.
         for i in range(UNKNOWNS):
             for j in range(i, UNKNOWNS):
-                matrix[i, j] = _dot(terms[i], terms[j])
+                matrix[i, j] = _dot(terms, i, j)
             matrix[i, i] += DAMPING * count if i < WARP_UNKNOWNS else PHOTOMETRIC_DAMPING
-            step[i] = _dot(terms[i], terms[UNKNOWNS])
+            step[i] = _dot(terms, i, ERROR)
         _solve(matrix, step)
         if not np.abs(step[:WARP_UNKNOWNS]).max() < 1:  # a leap or NaN: the pictures give nothing to hold on to
             return

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from swinvit.dedup.views import Pose, Span, View
+from swinvit.dedup.views import UPRIGHT, Framing, Pose, Span
 
 ALL = Span(0.0, 1.0)
-WHOLE = View(ALL, ALL)
-MIRRORED = View(ALL, ALL, Pose(mirrored=True))
+WHOLE = Framing(ALL, ALL)
+MIRRORED = Framing(ALL, ALL, Pose(mirrored=True))
 MAX_ASPECT = 1.3  # by which a crop may differ from its picture
 
 MAX_TENTHS_OFF_AN_END = 3
@@ -29,8 +29,8 @@ STRIP = 1 / 3  # whatever covers a third of each side leaves a strip this wide u
 class Lookup(NamedTuple):
     """Each of these views of a corpus image is looked up among all of those views of the test images."""
 
-    of_corpus: tuple[View, ...]
-    of_tests: tuple[View, ...]
+    of_corpus: tuple[Framing, ...]
+    of_tests: tuple[Framing, ...]
     probes: int  # how many of the index's lists are read for each. Numerous views get fewer
 
 
@@ -44,25 +44,25 @@ class Edit(NamedTuple):
     covers: bool = False  # part of the picture
 
 
-def _boxes(spans: list[Span]) -> list[View]:
+def _boxes(spans: list[Span]) -> list[Framing]:
     return [
-        View(rows, columns)
+        Framing(rows, columns)
         for rows, columns in product(spans, spans)
         if max(rows.length / columns.length, columns.length / rows.length) <= MAX_ASPECT
     ]
 
 
-def _large_crops() -> tuple[View, ...]:
+def _large_crops() -> tuple[Framing, ...]:
     tenths = product(range(MAX_TENTHS_OFF_AN_END + 1), repeat=2)
     spans = [Span(start / 10, 1 - end / 10) for start, end in tenths if start + end <= MAX_TENTHS_OFF_A_SIDE]
     views = [view for view in _boxes(spans) if view.area >= MIN_LARGE_AREA]
     for cut in CENTRAL_SQUARE_CUTS:
         middle = Span(cut, 1 - cut)
-        views += [View(ALL, middle), View(middle, ALL)]
+        views += [Framing(ALL, middle), Framing(middle, ALL)]
     return tuple(views)
 
 
-def _small_crops() -> tuple[View, ...]:
+def _small_crops() -> tuple[Framing, ...]:
     spans = []
     for length, places in SMALL_SPANS.items():
         starts = (np.arange(places) + 0.5) * (1 - length) / places
@@ -70,19 +70,19 @@ def _small_crops() -> tuple[View, ...]:
     return tuple(view for view in _boxes(spans) if view.area < MIN_LARGE_AREA)
 
 
-def _nudged_wholes() -> tuple[View, ...]:
+def _nudged_wholes() -> tuple[Framing, ...]:
     """A small crop seldom lies just where a view does, but one of these nearly always lies close to one."""
     spans = Span(-NUDGE, 1 - NUDGE), Span(NUDGE, 1 + NUDGE)
-    return tuple(View(rows, columns) for rows, columns in product(spans, spans))
+    return tuple(Framing(rows, columns) for rows, columns in product(spans, spans))
 
 
-def _centre(pose: Pose, zoom: float = 1.0) -> View:
+def _centre(pose: Pose, zoom: float = 1.0) -> Framing:
     span = Span((1 - CENTRE * zoom) / 2, (1 + CENTRE * zoom) / 2)
-    return View(span, span, pose)
+    return Framing(span, span, pose)
 
 
 def _cropping(
-    wholes: tuple[View, ...], crops: tuple[View, ...], probes_of_whole: int, probes_of_crop: int
+    wholes: tuple[Framing, ...], crops: tuple[Framing, ...], probes_of_whole: int, probes_of_crop: int
 ) -> tuple[Lookup, ...]:
     """Either picture may be the crop."""
     return Lookup(wholes, crops, probes_of_whole), Lookup(crops, wholes, probes_of_crop)
@@ -92,12 +92,12 @@ def _turning() -> tuple[Lookup, ...]:
     turns = [Pose(degrees, mirrored) for degrees in (90, 180, 270) for mirrored in (False, True)]
     tilts = [Pose(degrees, mirrored) for degrees in (-TILT_DEGREES, TILT_DEGREES) for mirrored in (False, True)]
     views = [*map(_centre, turns), *(_centre(pose, zoom) for pose in tilts for zoom in TILT_ZOOMS)]
-    return (Lookup(tuple(views), (_centre(Pose()),), probes=8),)
+    return (Lookup(tuple(views), (_centre(UPRIGHT),), probes=8),)
 
 
 def _covering() -> tuple[Lookup, ...]:
     ends = Span(0.0, STRIP), Span(1 - STRIP, 1.0)
-    strips = [View(end, ALL) for end in ends] + [View(ALL, end) for end in ends]
+    strips = [Framing(end, ALL) for end in ends] + [Framing(ALL, end) for end in ends]
     return tuple(Lookup((strip,), (strip,), probes=4) for strip in strips)
 
 

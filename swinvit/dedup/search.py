@@ -4,6 +4,7 @@ Descriptors are int8 and sorted into lists around centroids. Many images are sea
 all the work is matrix products: about ten times quicker than an index that takes one query at a time.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -16,12 +17,15 @@ from numba import uint64
 from swinvit.data.dataset import blocks
 from swinvit.data.randomness import key, permutation
 from swinvit.dedup.lookups import EDITS, LARGE_CROPS, Edit, Lookup
-from swinvit.dedup.views import DIMENSIONS, Describer, View
+from swinvit.dedup.views import DIMENSIONS, UPRIGHT, Describer, Framing, Pose
 from swinvit.kernels.compiling import compiled
 
 SCALE = 127  # of a unit vector's int8 code. More would clip, and a picture would no longer be nearest to itself
 
 IMAGES_PER_LIST = 90
+# Against a small test set the lists are shorter, or each query's few probes would read most of it.
+ENOUGH_LISTS = 32
+MIN_IMAGES_PER_LIST = 16
 MAX_LISTS = 1024  # a power of two, since `_largest` keeps a list's number in a score's low bits
 KMEANS_ROUNDS = 8
 KMEANS_SAMPLES_PER_LIST = 64
@@ -96,17 +100,22 @@ def _nearest_lists(codes: np.ndarray, centroids: np.ndarray, count: int) -> np.n
 
 
 @cache
-def _describer(views: tuple[View, ...]) -> Describer:
+def _describer(views: tuple[Framing, ...]) -> Describer:
     return Describer(views)
 
 
-def _described(pictures: np.ndarray, views: tuple[View, ...]) -> np.ndarray:
+def _described(pictures: np.ndarray, views: tuple[Framing, ...]) -> np.ndarray:
     """Returns the codes [pictures * views, DIMENSIONS]."""
     describe = _describer(views)
     codes = np.empty((len(pictures), len(views), DIMENSIONS), np.int8)
     for block in blocks(len(pictures), DESCRIBED_AT_ONCE):
         codes[block] = _codes(describe(pictures[block]))
     return codes.reshape(-1, DIMENSIONS)
+
+
+def _list_count(images: int) -> int:
+    if_few = min(ENOUGH_LISTS, 1 + images // MIN_IMAGES_PER_LIST)
+    return min(MAX_LISTS, max(if_few, 1 + images // IMAGES_PER_LIST))
 
 
 def _centroids(pictures: np.ndarray, count: int) -> np.ndarray:
@@ -208,15 +217,21 @@ class _Pairings(NamedTuple):
 @cache
 def _pairings(edit: Edit) -> _Pairings:
     numbers = []
-    pairs: list[tuple[View, View]] = []
-    for of_corpus, of_tests, _ in edit.lookups:
-        numbers.append(len(pairs) + np.arange(len(of_corpus) * len(of_tests)).reshape(len(of_corpus), -1))
-        pairs += product(of_corpus, of_tests)
-    corpus_is_part = [of_corpus.area >= of_test.area for of_corpus, of_test in pairs]
-    parts_first = [pair if is_part else pair[::-1] for pair, is_part in zip(pairs, corpus_is_part)]
-    warps = [(whole.warp @ np.linalg.inv(part.warp))[:2].ravel() for part, whole in parts_first]
-    poses = [max(of_corpus.pose, of_test.pose, key=any) for of_corpus, of_test in pairs]  # one of them is upright
-    return _Pairings(numbers, np.array(list(map(poses.index, poses))), np.array(corpus_is_part), np.array(warps))
+    poses: dict[Pose, int] = {}
+    pose_numbers = []
+    corpus_is_part = []
+    warps: list[np.ndarray] = []
+    for lookup in edit.lookups:
+        shape = len(lookup.of_corpus), len(lookup.of_tests)
+        numbers.append(len(warps) + np.arange(math.prod(shape)).reshape(shape))
+        for of_corpus, of_test in product(lookup.of_corpus, lookup.of_tests):
+            pose = of_test.pose if of_corpus.pose == UPRIGHT else of_corpus.pose
+            pose_numbers.append(poses.setdefault(pose, len(poses)))
+            corpus_is_part.append(of_corpus.area >= of_test.area)
+            part, whole = (of_corpus, of_test) if corpus_is_part[-1] else (of_test, of_corpus)
+            warp = whole.warp @ np.linalg.inv(part.warp)
+            warps.append(warp[:2].ravel())
+    return _Pairings(numbers, np.array(pose_numbers), np.array(corpus_is_part), np.array(warps))
 
 
 class Candidates(NamedTuple):
@@ -233,14 +248,14 @@ class Searcher:
 
     def __init__(self, pictures: np.ndarray) -> None:
         self.pictures = pictures
-        self.centroids = _centroids(pictures, min(MAX_LISTS, 1 + len(pictures) // IMAGES_PER_LIST))
+        self.centroids = _centroids(pictures, _list_count(len(pictures)))
         all_views = dict.fromkeys(lookup.of_tests for edit in EDITS for lookup in edit.lookups)
         self.indexes = {views: self._index(views) for views in all_views}
 
     def _into_lists(self, codes: np.ndarray, lists_each: int) -> _Lists:
         return _Lists(*_sort_into_lists(_nearest_lists(codes, self.centroids, lists_each), len(self.centroids)))
 
-    def _index(self, views: tuple[View, ...]) -> tuple[_Lists, np.ndarray]:
+    def _index(self, views: tuple[Framing, ...]) -> tuple[_Lists, np.ndarray]:
         """Returns the lists, and the codes in their order."""
         codes = _described(self.pictures, views)
         lists = self._into_lists(codes, 1)

@@ -6,8 +6,9 @@ Any two edges can be made to agree, and a horizon or an outline is little more. 
 
 import numpy as np
 
-from swinvit.dedup.align import IDENTITY, INSIDE, MARGIN, VALUE, align, halved, kernel, resample, smoothed
+from swinvit.dedup.align import IDENTITY, INSIDE, MARGIN, VALUE, align, halved, inlined, kernel, resample, smoothed
 from swinvit.dedup.search import Candidates
+from swinvit.kernels.simd import LANES, Vector, full, load_some, sum_of
 
 VERSION = 4  # of the search and this test together
 THRESHOLD = 0.55  # a pair with this similarity is a copy; benchmarks/copies.py measures what that finds and mistakes
@@ -52,29 +53,32 @@ FIRST, SECOND, CROSS = range(3)  # the rows of `_moments`
 XX, XY, YY = range(3)  # and its columns
 
 
-@kernel
-def _slopes(image: np.ndarray, i: int, j: int) -> tuple[float, float]:
-    """Returns the slopes along x and y of the 2x2 pixels at (i, j), from their diagonals."""
-    falling = image[i + 1, j + 1] - image[i, j]
-    rising = image[i, j + 1] - image[i + 1, j]
+@inlined
+def _slopes(image: np.ndarray, i: int, left: int, count: int) -> tuple[Vector, Vector]:
+    """Returns the slopes along x and y of `count` squares of 2x2 pixels in row i, from their diagonals."""
+    falling = load_some(image, i + 1, left + 1, count) - load_some(image, i, left, count)
+    rising = load_some(image, i, left + 1, count) - load_some(image, i + 1, left, count)
     return falling + rising, falling - rising
 
 
 @kernel
 def _moments(first: np.ndarray, second: np.ndarray, inside: np.ndarray, top: int, left: int, size: int) -> np.ndarray:
     """Returns a block's structure tensors [3, 3]: the first picture's, the second's, and that of the two together."""
-    first_xx = first_xy = first_yy = second_xx = second_xy = second_yy = cross_xx = cross_xy = cross_yy = np.float32(0)
+    count = min(size, len(first) - 1 - left)
+    assert count <= LANES
+    first_xx = first_xy = first_yy = second_xx = second_xy = second_yy = cross_xx = cross_xy = cross_yy = full(0)
     for i in range(top, min(len(first) - 1, top + size)):
-        for j in range(left, min(len(first) - 1, left + size)):
-            if inside[i, j] and inside[i + 1, j + 1]:
-                ax, ay = _slopes(first, i, j)
-                bx, by = _slopes(second, i, j)
-                first_xx, first_xy, first_yy = first_xx + ax * ax, first_xy + ax * ay, first_yy + ay * ay
-                second_xx, second_xy, second_yy = second_xx + bx * bx, second_xy + bx * by, second_yy + by * by
-                cross_xx, cross_xy, cross_yy = cross_xx + ax * bx, cross_xy + ax * by + ay * bx, cross_yy + ay * by
-    of_first = first_xx, first_xy, first_yy
-    of_second = second_xx, second_xy, second_yy
-    return np.array((of_first, of_second, (cross_xx, cross_xy / np.float32(2), cross_yy)))
+        counts = load_some(inside, i, left, count) * load_some(inside, i + 1, left + 1, count)
+        ax, ay = _slopes(first, i, left, count)
+        bx, by = _slopes(second, i, left, count)
+        ax, ay, bx, by = ax * counts, ay * counts, bx * counts, by * counts
+        first_xx, first_xy, first_yy = first_xx + ax * ax, first_xy + ax * ay, first_yy + ay * ay
+        second_xx, second_xy, second_yy = second_xx + bx * bx, second_xy + bx * by, second_yy + by * by
+        cross_xx, cross_xy, cross_yy = cross_xx + ax * bx, cross_xy + (ax * by + ay * bx) * 0.5, cross_yy + ay * by
+    of_first = sum_of(first_xx), sum_of(first_xy), sum_of(first_yy)
+    of_second = sum_of(second_xx), sum_of(second_xy), sum_of(second_yy)
+    of_both = sum_of(cross_xx), sum_of(cross_xy), sum_of(cross_yy)
+    return np.array((of_first, of_second, of_both))
 
 
 @kernel

@@ -52,10 +52,13 @@ class Pose(NamedTuple):
         return turned[..., ::-1] if self.mirrored else turned
 
 
-class View(NamedTuple):
+UPRIGHT = Pose()
+
+
+class Framing(NamedTuple):
     rows: Span
     columns: Span
-    pose: Pose = Pose()
+    pose: Pose = UPRIGHT
 
     @property
     def area(self) -> float:
@@ -94,7 +97,7 @@ def _cosines(span: Span) -> np.ndarray:
 class _InOnePose:
     """One product gives the coefficients of all views of a picture that share a pose."""
 
-    def __init__(self, views: Sequence[View], pose: Pose) -> None:
+    def __init__(self, views: Sequence[Framing], pose: Pose) -> None:
         self.pose = pose
         self.numbers = [number for number, view in enumerate(views) if view.pose == pose]
         own = [views[number] for number in self.numbers]
@@ -111,7 +114,7 @@ class _InOnePose:
 
 
 class Describer:
-    def __init__(self, views: Sequence[View]) -> None:
+    def __init__(self, views: Sequence[Framing]) -> None:
         self.count = len(views)
         self.poses = [_InOnePose(views, pose) for pose in dict.fromkeys(view.pose for view in views)]
 

@@ -1,4 +1,4 @@
-"""A vector of 16 fp32 values for numba, whose own vectoriser leaves loops as short as attention's alone.
+"""A vector of 16 fp32 values for numba, whose own vectoriser leaves short loops and scattered loads alone.
 
 Arithmetic works lane by lane, and a number stands for a vector that is full of it.
 """
@@ -19,6 +19,7 @@ LANES = 16
 Vector = Any  # it exists only within compiled code
 
 _INT = ir.IntType(32)
+_WORD = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_INT, LANES)
 _ALIGNMENT = _INT(4)
@@ -82,9 +83,22 @@ _define("fdiv", operator.truediv)
 
 
 @_lane_by_lane
-def at_least(builder: Any, values: Any, floor: Any) -> Any:
+def at_least(builder: Any, values: Any, least: Any) -> Any:
     """A NaN among the values stays."""
-    return builder.select(builder.fcmp_ordered("<", values, floor), floor, values)
+    return builder.select(builder.fcmp_ordered("<", values, least), least, values)
+
+
+@_lane_by_lane
+def at_most(builder: Any, values: Any, ceiling: Any) -> Any:
+    """A NaN among the values becomes the ceiling."""
+    return builder.select(builder.fcmp_ordered("<", values, ceiling), values, ceiling)
+
+
+@_lane_by_lane
+def is_within(builder: Any, values: Any, bound: Any) -> Any:
+    """Returns 1 where a value is no further from zero than the bound, and 0 elsewhere."""
+    sizes = _call(builder, f"llvm.fabs.v{LANES}f32", _FLOATS, values)
+    return builder.uitofp(builder.fcmp_ordered("<=", sizes, bound), _FLOATS)
 
 
 @_lane_by_lane
@@ -93,16 +107,39 @@ def with_sign_of(builder: Any, values: Any, signs: Any) -> Any:
 
 
 @_lane_by_lane
-def _nearest_whole_product(builder: Any, first: Any, second: Any) -> Any:
-    return _call(builder, f"llvm.rint.v{LANES}f32", _FLOATS, builder.fmul(first, second))
-
-
-@_lane_by_lane
 def _times_two_to(builder: Any, values: Any, powers: Any) -> Any:
     # Adding 2**23 leaves a whole number in the lowest bits, from where it is shifted into the exponent.
     biased = builder.fadd(powers, _FLOATS([2.0**MANTISSA_BITS + EXPONENT_BIAS] * LANES))
     bits = builder.shl(builder.bitcast(biased, _INTS), _INTS([MANTISSA_BITS] * LANES))
     return builder.fmul(values, builder.bitcast(bits, _FLOATS))
+
+
+def _of_each_lane(name: str) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return _call(builder, f"llvm.{name}.v{LANES}f32", _FLOATS, *arguments)
+
+    return intrinsic(lambda _, values: (_VECTOR(_VECTOR), generate))
+
+
+floor = _of_each_lane("floor")
+sqrt = _of_each_lane("sqrt")
+
+
+@intrinsic
+def sum_of(_: Any, values: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        sums = arguments[0]
+        for distance in (8, 4, 2, 1):
+            partners = builder.shuffle_vector(sums, sums, _INTS([lane ^ distance for lane in range(LANES)]))
+            sums = builder.fadd(sums, partners)
+        return builder.extract_element(sums, _INT(0))
+
+    return types.float32(_VECTOR), generate
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Any:
+    return _VECTOR(), lambda *_: _FLOATS(list(map(float, range(LANES))))
 
 
 @intrinsic
@@ -147,6 +184,26 @@ def store_some(_: Any, matrix: Any, row: Any, column: Any, count: Any, values: A
 
 
 @intrinsic
+def pairs_at(_: Any, matrix: Any, places: Any) -> Any:
+    """Returns the values at those whole-numbered places of the flattened matrix, and the values that follow them."""
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        zero = context.get_constant(types.intp, 0)
+        start = builder.bitcast(_place(context, builder, matrix, arguments[0], zero, zero), ir.FloatType().as_pointer())
+        indices = builder.fptoui(arguments[1], _INTS)
+        words = ir.VectorType(_WORD, LANES)(ir.Undefined)  # one load fetches both values
+        for lane in map(_INT, range(LANES)):
+            place = builder.gep(start, [builder.zext(builder.extract_element(indices, lane), _WORD)])
+            word = builder.load(builder.bitcast(place, _WORD.as_pointer()), align=_ALIGNMENT.constant)
+            words = builder.insert_element(words, word, lane)
+        both = builder.bitcast(words, ir.VectorType(ir.FloatType(), 2 * LANES))
+        halves = [builder.shuffle_vector(both, both, _INTS(list(range(first, 2 * LANES, 2)))) for first in (0, 1)]
+        return cgutils.pack_array(builder, halves)
+
+    return types.UniTuple(_VECTOR, 2)(matrix, _VECTOR), generate
+
+
+@intrinsic
 def prefetch(_: Any, matrix: Any, row: Any, column: Any) -> Any:
     """Starts to bring that place into the cache. It may lie beyond the matrix."""
 
@@ -171,7 +228,7 @@ def store(matrix: Any, row: int, column: int, values: Vector) -> None:
 def exp(x: Vector) -> Vector:
     """For values up to 0. What a power of two leaves over is small enough for seven terms of Taylor's series."""
     x = at_least(x, MIN_EXPONENT)
-    powers = _nearest_whole_product(x, 1 / math.log(2))
+    powers = floor(x * (1 / math.log(2)) + 0.5)
     rest = x - powers * math.log(2)
     series = 1 + rest * (1 + rest * (1 / 2 + rest * (1 / 6 + rest * (1 / 24 + rest * (1 / 120 + rest * (1 / 720))))))
     return _times_two_to(series, powers)
