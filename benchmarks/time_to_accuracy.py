@@ -21,8 +21,8 @@ FAMILIES = ("vit", "swin")
 TARGET_TOP1 = {"vit": 27, "swin": 25}
 STANDARD_RATES = {"vit": 0.001, "swin": 0.002}  # the better of those two on the tuning images, at 10 epochs
 STANDARD_EPOCHS = (3, 9, 27)
-FAST_EPOCHS = (0.5, 1, 2, 3, 9)
-HIGHER_RATE = "optim.lr=0.016"
+FAST_EPOCHS = (0.25, 0.5, 1, 2, 3, 9)
+OTHER_RATES = {"vit": "optim.lr=0.016", "swin": "optim.lr=0.008"}  # than the recipe's
 
 
 def fast(side, family, epochs, *more, seed=0):
@@ -64,7 +64,7 @@ def implementation():
     for family in FAMILIES:
         times = {}
         for side in ("swinvit", "timm"):
-            rate = max([], [HIGHER_RATE], key=lambda rate: result(fast(side, family, 3, *rate)).tuning_top1)
+            rate = max([], [OTHER_RATES[family]], key=lambda rate: result(fast(side, family, 3, *rate)).tuning_top1)
             points = [point(*(fast(side, family, epochs, *rate, seed=seed) for seed in (0, 1))) for epochs in (2, 3)]
             times[side] = time_to(TARGET_TOP1[family], points)
             print(f"{family}, {side} {rate}: {show(points)}; {TARGET_TOP1[family]}% after {times[side]:.0f} s")
