@@ -56,6 +56,8 @@ UPRIGHT = Pose()
 
 
 class Framing(NamedTuple):
+    """Where a view lies in its picture."""
+
     rows: Span
     columns: Span
     pose: Pose = UPRIGHT

@@ -125,8 +125,14 @@ class _Head(NamedTuple):
 
 @compiled()
 def _new_head(count: int, dim: int) -> _Head:
-    q, k, v, result = _buffer(count, dim), _buffer(count, dim), _buffer(count, dim), _buffer(count, dim)
-    return _Head(q, k, v, _buffer(dim, count), _buffer(count, count), result)
+    return _Head(
+        q=_buffer(count, dim),
+        k=_buffer(count, dim),
+        v=_buffer(count, dim),
+        transposed=_buffer(dim, count),
+        probabilities=_buffer(count, count),
+        result=_buffer(count, dim),
+    )
 
 
 @step

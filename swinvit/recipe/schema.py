@@ -184,7 +184,7 @@ class Data(Section):
     subset_seed: Count = 0
     """This seed chooses the samples of `data.fraction` and `data.holdout`."""
     image_size: PositiveInt = 224
-    """The model's input is a square with this many pixels on each side."""
+    """The model's input is a square with this many pixels on each side. If it ends within a patch, it is padded."""
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
     """Pixels are scaled to [0, 1], and then this is subtracted from each channel."""
     std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)

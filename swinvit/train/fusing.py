@@ -215,7 +215,7 @@ def cpu_candidates(model: Encoder, recipe: Recipe) -> list[Candidate]:
 
 def fuse(candidate: Candidate, layout: Layout, ranks: Ranks, choices: Choices) -> None:
     if candidate.obstacle:
-        choices.note(f"{candidate.title} runs on PyTorch's own kernels: {candidate.obstacle}.")
+        choices.note(f"{candidate.title} runs without swinvit's kernel, since {candidate.obstacle}.")
         return
 
     def error_of(kernel: Kernel) -> float:

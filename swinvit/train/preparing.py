@@ -14,6 +14,7 @@ from swinvit.parallel.choosing import backend_for
 from swinvit.parallel.graphs import Graphs
 from swinvit.parallel.layout import Layout
 from swinvit.parallel.ranks import Ranks
+from swinvit.recipe.schema import Recipe
 from swinvit.train.choices import Choices
 from swinvit.train.fusing import fuse_cpu_layers, fuse_layers
 
@@ -25,6 +26,21 @@ def _without_values(objective: Objective) -> Objective:
     return copy.deepcopy(objective, blanks)
 
 
+def _uses_onednn(recipe: Recipe, layout: Layout, choices: Choices) -> bool:
+    if not recipe.train.onednn or layout.on_gpu:
+        return False
+    obstacles = {
+        "compiling": layout.compiled,
+        "activation checkpointing": recipe.parallel.activation_checkpointing,
+        "half precision": layout.precision != "fp32",
+    }
+    if present := [name for name, is_present in obstacles.items() if is_present]:
+        choices.note(f"train.onednn is not used with {' or '.join(present)}.")
+        return False
+    choices.note("Dense layers run on oneDNN.")
+    return True
+
+
 class Prepared:
     """It sends nothing to other devices, so a rank can try a pass on its own."""
 
@@ -34,10 +50,7 @@ class Prepared:
         self.backend = backend_for(layout)
         self.blank = _without_values(objective)  # still plain, for validation to fill in
         choices = choices or Choices()
-        self.onednn = recipe.train.onednn and not layout.on_gpu
-        if self.onednn and (layout.compiled or recipe.parallel.activation_checkpointing or layout.precision != "fp32"):
-            choices.note("train.onednn is not used with compiling, activation checkpointing or half precision.")
-            self.onednn = False
+        self.onednn = _uses_onednn(recipe, layout, choices)
 
         for encoder in dict.fromkeys([model, objective.result]):
             fuse_layers(encoder, recipe, layout, ranks, choices)

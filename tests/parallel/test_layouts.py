@@ -22,7 +22,7 @@ ONE_BIG_STEP = [
     "train.batch_size=64",
 ]
 ONE_BIG_STEP += ["augment.mixup=0", "augment.cutmix=0", "optim.momentum=1e-9"]
-FAST = ["ramp.stages=[{until: 0.4, image_size: 16}]"]
+FAST = ["ramp.stages=[{until: 0.4, image_size: 16}]", "optim.lr=8e-3"]  # a higher rate amplifies rounding
 WIDE = ["model.dim=384", "model.depth=3", "train.steps=2", "train.batch_size=8", "train.micro_batch_size=2"]
 
 # name: (ranks, recipe, overrides, probe). Each is compared with the same recipe on one process.

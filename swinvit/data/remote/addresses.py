@@ -109,7 +109,7 @@ def _expand_one(pattern: str) -> list[str]:
         elif matches := sorted(glob.glob(name)):
             found += map(os.path.abspath, matches)
         else:
-            raise UserError(f"{name} does not exist. Check the path, or restore the missing shard.")
+            raise UserError(f"{name} does not exist. Check the path, or restore what is missing.")
     return found
 
 
