@@ -95,7 +95,7 @@ class Receipt:
                 if not self.path.exists():  # another task of the array may have just written it
                     self._write({"version": VERSION, "request": request})
         self.stored: Stored = read_json(self.path, VERSION)
-        earlier = asdict(PackOptions()) | self.stored["request"]  # an option that is newer than the pack was not given
+        earlier = {"block_maps": options.block_maps} | self.stored["request"]  # an older pack had no such choice
         changed = [name for name in request if earlier.get(name) != request[name]]
         if changed == ["source"] and "source_version" in self.stored and is_packed(output.folder):
             changed = []  # it may only have moved, which `require_unchanged` can tell

@@ -23,8 +23,10 @@ from swinvit.data.images import block_map, decode
 from swinvit.data.images.jpeg import ordinary_header
 from swinvit.data.loading.loader import load_steps
 from swinvit.errors import UserError
+from swinvit.files import read_json, write_json
 from swinvit.prepare.pack import pack
 from swinvit.prepare.pack_plan import PackOptions
+from swinvit.prepare.pack_receipt import RECEIPT
 
 pytestmark = pytest.mark.xdist_group("block maps")
 SUBSAMPLINGS = ["4:4:4", "4:2:2", "4:2:0", "grey"]
@@ -162,6 +164,17 @@ assert loaded == [huffman.mark.signatures, huffman.cut.signatures]
 def test_packing_again_with_the_other_choice_is_refused(packs):
     with pytest.raises(UserError, match="packed with another block_maps"):
         pack(str(packs / "images"), packs / "plain", PackOptions())
+
+
+@pytest.mark.parametrize("block_maps", [False, True])
+def test_a_pack_from_before_block_maps_accepts_either_choice(packs, tmp_path, block_maps):
+    pack(str(packs / "images"), tmp_path, PackOptions(block_maps=False))
+    receipt = read_json(tmp_path / RECEIPT)
+    del receipt["request"]["block_maps"]
+    write_json(tmp_path / RECEIPT, receipt)
+    before = {shard: shard.stat().st_mtime_ns for shard in tmp_path.glob("*.tar")}
+    pack(str(packs / "images"), tmp_path, PackOptions(block_maps=block_maps))
+    assert before and before == {shard: shard.stat().st_mtime_ns for shard in tmp_path.glob("*.tar")}
 
 
 def test_other_readers_see_the_same_shards_with_maps_as_without(packs):
