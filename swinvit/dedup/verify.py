@@ -68,10 +68,10 @@ def _moments(first: np.ndarray, second: np.ndarray, inside: np.ndarray, top: int
     assert count <= LANES
     first_xx = first_xy = first_yy = second_xx = second_xy = second_yy = cross_xx = cross_xy = cross_yy = full(0)
     for i in range(top, min(len(first) - 1, top + size)):
-        counts = load_some(inside, i, left, count) * load_some(inside, i + 1, left + 1, count)
+        is_inside = load_some(inside, i, left, count) * load_some(inside, i + 1, left + 1, count)
         ax, ay = _slopes(first, i, left, count)
         bx, by = _slopes(second, i, left, count)
-        ax, ay, bx, by = ax * counts, ay * counts, bx * counts, by * counts
+        ax, ay, bx, by = ax * is_inside, ay * is_inside, bx * is_inside, by * is_inside
         first_xx, first_xy, first_yy = first_xx + ax * ax, first_xy + ax * ay, first_yy + ay * ay
         second_xx, second_xy, second_yy = second_xx + bx * bx, second_xy + bx * by, second_yy + by * by
         cross_xx, cross_xy, cross_yy = cross_xx + ax * bx, cross_xy + (ax * by + ay * bx) * 0.5, cross_yy + ay * by

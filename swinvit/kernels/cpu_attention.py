@@ -7,13 +7,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swinvit.kernels import cpu_attention_loops as loops
-from swinvit.kernels.cpu_threads import in_threads, share_count
-from swinvit.kernels.windows import Windows, lookup
+from swinvit.kernels.cpu_threads import as_rows, in_threads, share_count
+from swinvit.kernels.windows import Windows, bias_by_window, lookup
 
 
 def _problem(qkv: Tensor, bias: Tensor, tokens: Tensor, scale: float) -> loops.Problem:
     head_dim = qkv.shape[-1] // 3 // bias.shape[1]
-    return loops.Problem(qkv.detach().flatten(0, 1).numpy(), tokens.numpy(), bias.detach().numpy(), head_dim, scale)
+    return loops.Problem(as_rows(qkv), tokens.numpy(), bias.detach().numpy(), head_dim, scale)
 
 
 class _Attention(torch.autograd.Function):
@@ -24,7 +24,7 @@ class _Attention(torch.autograd.Function):
         ctx.scale = scale
         problem = _problem(qkv, bias, tokens, scale)
         out = qkv.new_empty(*qkv.shape[:2], qkv.shape[2] // 3)
-        out_rows = out.flatten(0, 1).numpy()
+        out_rows = as_rows(out)
         in_threads(lambda _, first, stop: loops.forward(problem, out_rows, first, stop), len(qkv))
         return out
 
@@ -33,9 +33,9 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         qkv, bias, tokens = ctx.saved_tensors
         problem = _problem(qkv, bias, tokens, ctx.scale)
-        d_qkv = torch.empty_like(qkv)
+        d_qkv = qkv.new_empty(qkv.shape)
         d_bias_by_share = bias.new_zeros(share_count(len(qkv)), *bias.shape)
-        arrays = d_out.contiguous().flatten(0, 1).numpy(), d_qkv.flatten(0, 1).numpy()
+        arrays = as_rows(d_out), as_rows(d_qkv)
 
         def work(share: int, first: int, stop: int) -> None:
             loops.backward(problem, *arrays, d_bias_by_share[share].numpy(), first, stop)
@@ -63,12 +63,8 @@ def window_attention(
         tokens = tokens.masked_scatter(tokens == height * width, torch.arange(height * width, tokens.numel()))
         qkv = torch.cat([qkv, qkv_bias.detach().expand(images, padding, -1)], dim=1)
 
-    if bias is None:
-        by_window = qkv.new_empty(len(tokens), heads, 0, 0)
-    elif places.mask is None:
-        by_window = bias.expand(len(tokens), -1, -1, -1)
-    else:
-        by_window = bias + places.mask[:, None]
+    no_bias = qkv.new_empty(len(tokens), heads, 0, 0)
+    by_window = no_bias if bias is None else bias_by_window(bias, places)
     out = _Attention.apply(qkv, qkv_bias, by_window.mT.contiguous(), tokens, scale)
     if padding:
         out = out[:, : height * width]

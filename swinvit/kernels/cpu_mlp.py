@@ -1,4 +1,4 @@
-"""The MLP on a CPU in fp32, with a GELU that takes one exponential for both its value and its slope."""
+"""The MLP on a CPU in fp32, with a GELU that takes a single exponential in each pass."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from swinvit.kernels.compiling import compiled
-from swinvit.kernels.cpu_threads import in_threads
+from swinvit.kernels.cpu_threads import as_rows, in_threads
 from swinvit.kernels.simd import LANES, Vector, exp, load_some, prefetch, store_some, with_sign_of
 
 AHEAD = 1024  # values that are fetched before they are needed
@@ -54,16 +54,12 @@ def _backward(inputs: np.ndarray, d_out: np.ndarray, d_inputs: np.ndarray, first
             store_some(d_inputs, row, column, width - column, gradient)
 
 
-def _rows(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().contiguous().view(-1, tensor.shape[-1]).numpy()
-
-
 class _Gelu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
         out = x.new_empty(x.shape)
-        arrays = _rows(x), _rows(out)
+        arrays = as_rows(x), as_rows(out)
         in_threads(lambda _, first, stop: _forward(*arrays, first, stop), len(arrays[0]))
         return out
 
@@ -72,7 +68,7 @@ class _Gelu(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
         d_x = x.new_empty(x.shape)
-        arrays = _rows(x), _rows(d_out), _rows(d_x)
+        arrays = as_rows(x), as_rows(d_out), as_rows(d_x)
         in_threads(lambda _, first, stop: _backward(*arrays, first, stop), len(arrays[0]))
         return d_x
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -13,6 +15,11 @@ _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 @cache
 def _run_on_all_threads() -> Any:
     return ctypes.CDLL(torch._C.__file__).GOMP_parallel
+
+
+def as_rows(tensor: Tensor) -> np.ndarray:
+    """Returns the matrix that a loop takes. It shares the memory of a tensor that is contiguous."""
+    return tensor.detach().contiguous().view(-1, tensor.shape[-1]).numpy()
 
 
 def share_count(items: int) -> int:

@@ -115,13 +115,15 @@ def relative_bias(table: Tensor, windows: Windows) -> Tensor:
     return F.embedding(lookup(windows, table.device).relative, table).permute(2, 0, 1)
 
 
-def logit_bias(table: Tensor, windows: Windows) -> Tensor:
-    """Returns the relative position bias plus the shift mask, [1, windows * heads, N, N]."""
-    bias = relative_bias(table, windows)
-    places = lookup(windows, table.device)
+def bias_by_window(bias: Tensor, places: Lookup) -> Tensor:
+    """Adds each window's shift mask to a bias [heads, N, N]. Returns [windows, heads, N, N]."""
     if places.mask is None:
         window_count = len(places.gather) // bias.shape[1]
-        bias = bias.expand(window_count, -1, -1, -1)  # [windows, heads, N, N]
-    else:
-        bias = bias + places.mask[:, None]
+        return bias.expand(window_count, -1, -1, -1)
+    return bias + places.mask[:, None]
+
+
+def logit_bias(table: Tensor, windows: Windows) -> Tensor:
+    """Returns the relative position bias plus the shift mask, [1, windows * heads, N, N]."""
+    bias = bias_by_window(relative_bias(table, windows), lookup(windows, table.device))
     return bias.flatten(0, 1)[None].contiguous()

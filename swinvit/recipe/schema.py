@@ -313,7 +313,7 @@ class Train(Section):
     """If true, each block is compiled, which needs a C compiler and Python's headers. `auto` compiles on a GPU,
     provided that a small trial succeeds."""
     fused_windows: Resumable[bool] = True
-    """On a GPU, Swin's attention runs as one Triton kernel, once that has passed its check there."""
+    """Swin's attention runs as one kernel that has passed its check: on a GPU, or on a CPU with `onednn`."""
     fused_kernels: Resumable[bool] = True
     """On a GPU, attention, the MLP, layer norm and augmentation run on Triton kernels. For a CPU see `onednn`."""
     onednn: Resumable[bool] = False

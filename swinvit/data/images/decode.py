@@ -228,8 +228,8 @@ def decode_boxes(
         shrink = min(_shrink_for(height, width, size) for (_, _, height, width), size in zip(boxes, sizes))
         if image.block_map and (cut_out := _from_piece(image, jpeg, boxes, shrink)):
             return cut_out
-        top, _, height, _ = _around(boxes)
-        pixels = _turbo(data, jpeg, shrink, top + height, "RGB")
+        last_row = max(top + height for top, _, height, _ in boxes)
+        pixels = _turbo(data, jpeg, shrink, last_row, "RGB")
         if pixels is not None:
             return [_cut(pixels, box, shrink) for box in boxes]
     pixels = np.array(_pillow(data, scaling))
