@@ -44,19 +44,23 @@ def is_deep(image: Image.Image) -> bool:
     return _is_wide_grey(image) or (isinstance(image, PngImageFile) and ";16" in _raw_mode(image.tile[0]))
 
 
+def _with_raw_mode(tile: _Tile, mode: str) -> _Tile:
+    """A decoder's other arguments stay, such as whether a PNG is interlaced."""
+    if isinstance(tile.args, tuple):
+        return tile._replace(args=(mode, *tile.args[1:]))
+    return tile._replace(args=mode)
+
+
 def _with_low_bytes(tile: _Tile) -> _Tile:
     mode = _raw_mode(tile)
-    swapped = mode[:-1] + _OTHER_BYTE_ORDER[mode[-1]]
-    if isinstance(tile.args, tuple):
-        return tile._replace(args=(swapped, *tile.args[1:]))
-    return tile._replace(args=swapped)
+    return _with_raw_mode(tile, mode[:-1] + _OTHER_BYTE_ORDER[mode[-1]])
 
 
 def _low_bytes(data: bytes, is_grey_with_alpha: bool) -> np.ndarray:
     """Pillow keeps only the high byte of a colour value. Told the other byte order, it keeps the low one."""
     image = Image.open(io.BytesIO(data))
     if is_grey_with_alpha:
-        image.tile = [image.tile[0]._replace(args="RGBA")]  # a pixel's four bytes, of which grey's low one is second
+        image.tile = [_with_raw_mode(image.tile[0], "RGBA")]  # a pixel's four bytes, of which grey's low one is second
         channels = slice(1, 2)
     else:
         image.tile = list(map(_with_low_bytes, image.tile))
