@@ -30,7 +30,9 @@ def timms_loop(command, weights, images, out, workers):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     dataset = timm.data.ImageDataset(str(images), transform=transform)
     batch_size = (1 << 19) // model.pretrained_cfg["input_size"][-1] ** 2  # as ours
-    batches = (batch for batch, _ in torch.utils.data.DataLoader(dataset, batch_size, num_workers=workers))
+    start = "fork" if workers else None  # any other way, each worker would first import torch again
+    loader = torch.utils.data.DataLoader(dataset, batch_size, num_workers=workers, multiprocessing_context=start)
+    batches = (batch for batch, _ in loader)
     if command == "embed":
         np.save(out, torch.cat([model.forward_head(model.forward_features(batch), True) for batch in batches]))
         return

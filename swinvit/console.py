@@ -5,9 +5,8 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
-T = TypeVar("T")
 BAR_REFRESH_SECONDS = 0.1
 PLAIN_PROGRESS_SECONDS = 10  # between the lines that a log file gets
 
@@ -79,7 +78,7 @@ class Progress:
             self.last_line = now
 
 
-def track(items: Iterable[T], title: str, total: int) -> Iterator[T]:
+def track[T](items: Iterable[T], title: str, total: int) -> Iterator[T]:
     with Progress(title, total) as progress:
         for item in items:
             yield item

@@ -18,15 +18,13 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from swinvit.console import track
 from swinvit.errors import RunFailure, UserError
 
-T = TypeVar("T")
-R = TypeVar("R")
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STOPPED_STATUS = 75  # saved and left early; only callers that ask for it get this in place of 0
 SIGNAL_STATUS_BASE = 128  # a shell reports death by a signal as this plus the signal's number
@@ -126,7 +124,7 @@ def _death(workers: Iterable[BaseProcess], title: str) -> RunFailure:
     return RunFailure(f"{title}: a worker process {cause}. Finished work is kept, and the same command continues.")
 
 
-def _results(work: Callable[[T], R], items: Sequence[T], count: int, title: str) -> Iterator[R]:
+def _results[T, R](work: Callable[[T], R], items: Sequence[T], count: int, title: str) -> Iterator[R]:
     others = set(multiprocessing.active_children())
     pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), initializer=_start_worker, initargs=(work,))
     workers: set[BaseProcess] = set()
@@ -155,7 +153,7 @@ def _results(work: Callable[[T], R], items: Sequence[T], count: int, title: str)
         pool.shutdown(cancel_futures=True)
 
 
-def parallel_map(work: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
+def parallel_map[T, R](work: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
     """Maps on all cores, in order, with progress. Workers are forked, so `work` may be any closure."""
     workers = min(usable_cores(), len(items))
     results = _results(work, items, workers, title) if workers > 1 else map(work, items)
@@ -176,7 +174,7 @@ class ArrayTask:
             raise UserError(f"--part {text}: write I/N with I from 0 to N-1, such as 3/64.")
         return cls(int(index), int(count))
 
-    def share(self, items: Sequence[T]) -> Sequence[T]:
+    def share[T](self, items: Sequence[T]) -> Sequence[T]:
         return items[self.index :: self.count]
 
 

@@ -95,6 +95,7 @@ def _timm_loader(corpus):
         _Images(corpus),
         recipe.train.batch_size,
         num_workers=workers,
+        multiprocessing_context="fork",  # so that the workers share the images
         collate_fn=timm.data.loader.fast_collate,
         pin_memory=GPU,
     )

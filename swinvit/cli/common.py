@@ -5,14 +5,13 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
     from swinvit.processes import StopSignals
 
-T = TypeVar("T")
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 Procs = Annotated[int, typer.Option(min=1, help="Ranks to start on this machine, one for each GPU.")]
 Ema = Annotated[bool, typer.Option("--ema", help="Use the moving average of the weights.")]
@@ -95,7 +94,7 @@ def table(rows: list[dict[str, Any]]) -> list[str]:
     return lines
 
 
-def on_leader(work: Callable[[], T]) -> T:
+def on_leader[T](work: Callable[[], T]) -> T:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return work()
     from swinvit.parallel.ranks import join

@@ -2,18 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import ParamSpec, Protocol, TypeVar
+from typing import Protocol
 
 from numba import njit
 
 from swinvit.console import warn
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 
 class Decorator(Protocol):
-    def __call__(self, function: Callable[P, R], /) -> Callable[P, R]: ...
+    def __call__[**P, R](self, function: Callable[P, R], /) -> Callable[P, R]: ...
 
 
 @cache
@@ -27,7 +24,7 @@ def _warn_of_no_cache() -> None:
 def compiled(**options: object) -> Decorator:
     """Returns `njit` with a cache, or without where none can be written, since numba would then fail on import."""
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+    def decorate[**P, R](function: Callable[P, R]) -> Callable[P, R]:
         try:
             return njit(cache=True, **options)(function)
         except RuntimeError as error:

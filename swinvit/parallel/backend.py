@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -24,7 +24,6 @@ from swinvit.parallel.ranks import Ranks
 
 FP32_BYTES, HALF_BYTES = 4, 2
 FORWARD_SHARE, BACKWARD_SHARE = 1 / 3, 2 / 3  # of a pass's computing
-M = TypeVar("M", bound=nn.Module)
 Names = dict[Tensor, str]  # of weights
 # Steps one group. It is given the group's number, its holders' gradients, and the norm of all gradients on all ranks.
 Update = Callable[[int, list[Tensor], Tensor], None]
@@ -103,7 +102,7 @@ class Backend(ABC):
 
     # Before it starts
 
-    def build(self, make: Callable[[], M], ranks: Ranks) -> M:
+    def build[M: nn.Module](self, make: Callable[[], M], ranks: Ranks) -> M:
         """Every rank makes the same module, on the host."""
         return make()
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -20,7 +20,6 @@ from swinvit.console import warn
 from swinvit.errors import Outage, UserError
 from swinvit.processes import die_with_parent, free_port, reuse_freed_memory, usable_cores
 
-T = TypeVar("T")
 CPU = torch.device("cpu")
 TIMEOUT = timedelta(hours=6)  # the watchdog ends a stuck job long before, and can say why
 
@@ -58,7 +57,7 @@ class Ranks:
         """The number of ranks in each node, or 0 unless there are several nodes that are alike."""
         return self.circles[0].size if len(self.circles) > 1 else 0
 
-    def gather(self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    def gather[T](self, value: T, group: dist.ProcessGroup | None = None) -> list[T]:
         """Every rank's value, on every rank. Another thread than the main one needs a group of its own."""
         values = [value] * self.world
         if self.world > 1:
@@ -71,7 +70,7 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def on_leader(self, work: Callable[[], T]) -> T:
+    def on_leader[T](self, work: Callable[[], T]) -> T:
         """Rank 0 does the work while the others wait. All get its result, its refusal or its outage."""
         outcome: list[Any] = [None]
         if self.leads:
@@ -85,7 +84,7 @@ class Ranks:
             raise outcome[0]
         return outcome[0]
 
-    def leader_first(self, work: Callable[[], T]) -> T:
+    def leader_first[T](self, work: Callable[[], T]) -> T:
         """Every rank does the work, the others once rank 0 has downloaded, converted or indexed what it needs."""
         own: list[T] = []
         self.on_leader(lambda: own.append(work()))

@@ -13,7 +13,6 @@ from swinvit.parallel.backend import (
     BACKWARD_SHARE,
     FORWARD_SHARE,
     FP32_BYTES,
-    M,
     ModelSize,
     Names,
     StateBytes,
@@ -94,7 +93,7 @@ class ShardedWeights(ZeRO):
             self.muon_traffic(size, node_share),
         ]
 
-    def build(self, make: Callable[[], M], ranks: Ranks) -> M:
+    def build[M: nn.Module](self, make: Callable[[], M], ranks: Ranks) -> M:
         if ranks.world == 1:
             return make()
         return_freed_memory()

@@ -64,7 +64,7 @@ def _check_code(name: str) -> str:
 # because the data's own checksum stands for it.
 MAY_CHANGE = "may change on resume"
 T = TypeVar("T")
-Resumable = Annotated[T, MAY_CHANGE]
+Resumable = Annotated[T, MAY_CHANGE]  # as a `type` statement, it would hide the mark from pydantic's fields
 Duration = Annotated[int | str, AfterValidator(_check_duration)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Rate = Annotated[float, Field(ge=0, lt=1)]

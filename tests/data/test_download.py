@@ -11,6 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from email.utils import formatdate
+from unittest import mock
 
 import aiohttp
 import psutil
@@ -141,14 +142,16 @@ def test_it_starts_again_where_continuing_is_impossible_or_unsafe(server, fetch,
 
 
 @pytest.mark.parametrize("if_range", [True, False])
-def test_two_versions_of_a_file_are_never_spliced(server, fetch, tmp_path, if_range):
+def test_two_versions_of_a_file_are_never_spliced(server, fetch, tmp_path, monkeypatch, if_range):
     def replace():
         (tmp_path / "new").write_bytes(DATA[::-1])
         (tmp_path / "new").replace(server.folder / "s.tar")
         server.recover()
 
     server.if_range, server.stall_after = if_range, 15_000
-    with once(lambda: (tmp_path / "copy").exists() and (tmp_path / "copy").stat().st_size, replace):
+    append = mock.create_autospec(downloading._File.append, side_effect=downloading._File.append)
+    monkeypatch.setattr(downloading._File, "append", append)
+    with once(lambda: append.called, replace):
         assert fetch() == DATA[::-1]
     assert ranges(server)[1] == "bytes=15000-"
 

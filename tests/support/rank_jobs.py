@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -200,7 +200,8 @@ def whole_weights(notes):
 
     def note(moment):
         shapes = {(1152, 384), (384, 384), (1536, 384), (384, 1536)}
-        live = [t for t in (*gc.get_objects(), *saved) if isinstance(t, torch.Tensor) and not t.is_meta]
+        # A list that was filled with all objects would hold itself, and keep them alive until the next collection.
+        live = [t for t in chain(gc.get_objects(), saved) if isinstance(t, torch.Tensor) and not t.is_meta]
         storages = [t.untyped_storage() for t in live if tuple(t.shape) in shapes or tuple(t.shape[::-1]) in shapes]
         sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
         notes.append([moment, sum(sizes.values()) / (2 * 12 * 12 * 384**2)])

@@ -8,18 +8,16 @@ import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Generic, TypeVar
 
 import torch
 
 from swinvit.errors import Outage, RunFailure, UserError
 from swinvit.processes import STOP_SIGNALS, die_with_parent
 
-T = TypeVar("T")
 PREFETCHED = 3  # items that a producer may have made beyond the last one taken from it
 
 
-def _produce(producer: Callable[[], Iterator[T]], parent: Connection) -> None:
+def _produce[T](producer: Callable[[], Iterator[T]], parent: Connection) -> None:
     """Makes one item each time that the parent asks. An error is sent in place of an item, and ends the work."""
     die_with_parent()
     torch.set_num_threads(1)
@@ -35,7 +33,7 @@ def _produce(producer: Callable[[], Iterator[T]], parent: Connection) -> None:
     signal.pause()  # until it is killed; an exit now could reset the connection before the parent has read it all
 
 
-class _Worker(Generic[T]):
+class _Worker[T]:
     def __init__(self, producer: Callable[[], Iterator[T]]) -> None:
         context = multiprocessing.get_context("fork")
         self.connection, its_end = context.Pipe()
@@ -89,7 +87,7 @@ def _safe_to_fork() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def in_rounds(producers: Sequence[Callable[[], Iterator[T]]], in_process: bool) -> Generator[list[T], None, None]:
+def in_rounds[T](producers: Sequence[Callable[[], Iterator[T]]], in_process: bool) -> Generator[list[T], None, None]:
     """Yields the next item of every producer. Each has a process of its own, unless the only one is `in_process`."""
     if in_process:
         (producer,) = producers

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from swinvit.data.shards.tar import BLOCK, DamagedShard, announces, map_in, map_
 from swinvit.errors import Outage, UserError
 from swinvit.recipe.schema import Data
 
-T = TypeVar("T")
 MAX_GAP = 1 << 19  # reading through less than this costs less than a new request
 MAX_READ = 1 << 25  # which bounds the memory of one request
 
@@ -112,7 +111,7 @@ class Reader:
                 raise UserError(f"Cannot read {error.filename}: {error.strerror}. Restore it.") from None
         return self._read_shards(rows, _image, with_maps=False)
 
-    def _read_shards(self, rows: np.ndarray, take: Callable[[bytes, int, int], T], with_maps: bool) -> list[T]:
+    def _read_shards[T](self, rows: np.ndarray, take: Callable[[bytes, int, int], T], with_maps: bool) -> list[T]:
         order = np.argsort(rows)
         images = []
         for request in self.requests(rows[order], with_maps):

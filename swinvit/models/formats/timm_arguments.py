@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -15,7 +15,6 @@ from swinvit.models.swin_v2 import SwinV2Config
 from swinvit.models.vit_config import ViTConfig
 
 Arguments = dict[str, Any]
-C = TypeVar("C", bound=EncoderConfig)
 
 # Their names for our settings.
 _SHARED = {"img_size": "image_size", "patch_size": "patch", "embed_dim": "dim", "num_heads": "heads"}
@@ -49,7 +48,7 @@ def _renamed(state: State, *rules: tuple[str, str]) -> State:
     return state
 
 
-def _take(config: C, names: dict[str, str], arguments: Arguments) -> C:
+def _take[C: EncoderConfig](config: C, names: dict[str, str], arguments: Arguments) -> C:
     """Removes from `arguments` those that it has applied."""
     return replace(config, **{ours: arguments.pop(theirs) for theirs, ours in names.items() if theirs in arguments})
 
